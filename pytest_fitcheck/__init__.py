@@ -1,0 +1,45 @@
+"""Dry-run ML tests against real or simulated hardware. PYTEST_DONT_REWRITE
+
+pytest imports this package in every run, so its names load on first use.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._api import check as check
+    from ._api import load as load
+    from ._api import profile_hardware as profile_hardware
+    from ._api import profile_model as profile_model
+    from ._fit import Fit as Fit
+    from .core.decision import Decision as Decision
+    from .core.device import Hardware as Hardware
+    from .core.error_kinds import classify_error as classify_error
+    from .core.errors import FitcheckError as FitcheckError
+    from .core.workload import Workload as Workload
+
+_HOMES = {
+    "Decision": ".core.decision",
+    "Fit": "._fit",
+    "FitcheckError": ".core.errors",
+    "Hardware": ".core.device",
+    "Workload": ".core.workload",
+    "check": "._api",
+    "classify_error": ".core.error_kinds",
+    "load": "._api",
+    "profile_hardware": "._api",
+    "profile_model": "._api",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

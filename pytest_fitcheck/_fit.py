@@ -1,0 +1,146 @@
+"""The object behind the ``fit`` fixture."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from .core.device import Device
+from .core.errors import unknown_name
+from .core.fields import QUANTIZED
+from .core.workload import DEFAULT_SEQ_LEN, DEFAULTS, Workload
+
+if TYPE_CHECKING:
+    import torch
+
+    from .engine.build import Builder
+    from .engine.inputs import InputSpec
+
+# Left out of a mark, these get their value from the model or the device.
+_FROM_THE_MODEL = ("task", "precision", "compute_dtype", "seq_len")
+_USED_BY_LOAD = (
+    "precision",
+    "compute_dtype",
+    "lora",
+    "lora_targets",
+    "attention",
+    "gradient_checkpointing",
+)
+
+
+class Fit:
+    """A test's effective settings: each field of the mark is an attribute.
+
+    torch is imported only when the test asks for something that needs it.
+    """
+
+    def __init__(
+        self,
+        workload: Workload,
+        *,
+        hardware: Device | None = None,
+        changes: dict[str, Any] | None = None,
+        known: Workload | None = None,
+    ) -> None:
+        self._known = known
+        self._workload = workload
+        self._given_hardware = hardware
+        self._changes = changes or {}
+        self._read: set[str] = set()
+        self._inputs: InputSpec | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in DEFAULTS:
+            names = [*DEFAULTS, *(name for name in dir(Fit) if not name.startswith("_"))]
+            raise AttributeError(str(unknown_name("attribute of fit", name, names)))
+        self._read.add(name)
+        if name in _FROM_THE_MODEL and getattr(self._workload, name) is None:
+            if self._known and self._known.seq_len and name != "compute_dtype":
+                return getattr(self._known, name)
+            if name != "compute_dtype" or self.precision in QUANTIZED:
+                self._survey()
+        return getattr(self._workload, name)
+
+    def __repr__(self) -> str:
+        described = self._workload.describe()
+        given = [
+            f"{k}={v!r}" for k, v in described.items() if getattr(self._workload, k) != DEFAULTS[k]
+        ]
+        return f"Fit({', '.join(given)})"
+
+    @property
+    def workload(self) -> Workload:
+        """All effective fields, as ``check`` and ``load`` take them."""
+        self._read.update(DEFAULTS)
+        return self._workload
+
+    @property
+    def healed(self) -> dict[str, Any]:
+        """The fields that healing changed, with their new values. Empty if none did."""
+        return dict(self._changes)
+
+    @property
+    def device(self) -> torch.device:
+        import torch
+
+        return torch.device(self._hardware.torch_device)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the weights that are not quantized: fp32 under mixed precision."""
+        from .engine.build import weight_dtype
+
+        precision = self.precision
+        compute = self.compute_dtype if precision in QUANTIZED else None
+        return weight_dtype(self._workload.replace(precision=precision, compute_dtype=compute))
+
+    def load(self, *, weights: str = "pretrained") -> Any:
+        """The model on ``device``, with precision, quantization, LoRA and checkpointing applied.
+
+        A Hub id or a folder gets its pretrained weights unless ``weights="random"``.
+        """
+        from .engine.inputs import InputSpec
+
+        if weights not in ("pretrained", "random"):
+            raise unknown_name("weights", weights, ("pretrained", "random"))
+        self._read.update(_USED_BY_LOAD)
+        builder = self._builder()
+        model = builder.build(pretrained=weights == "pretrained")
+        self._workload, self._inputs = builder.workload, InputSpec(model)
+        return model
+
+    def batch(self) -> Any:
+        """Random inputs on ``device`` for one micro-batch, as the dry run used them."""
+        from .engine.inputs import make_batch
+
+        self._read.update(("batch_size", "seq_len"))
+        self._survey()
+        return make_batch(self._workload, self._inputs, self.device)
+
+    def optimizer(self, model: torch.nn.Module, **options: Any) -> torch.optim.Optimizer:
+        """The mark's optimizer over the trainable parameters, with ``options`` such as ``lr``."""
+        from .engine.steps import make_optimizer
+
+        return make_optimizer(self._workload.optimizer, model, **options)
+
+    @functools.cached_property
+    def _hardware(self) -> Device:
+        from .engine.devices import local_device
+
+        return self._given_hardware or local_device(self._workload.device)
+
+    def _builder(self) -> Builder:
+        from .engine.build import Builder
+        from .engine.site import Site
+
+        return Builder(self._workload, Site(self._hardware))
+
+    def _survey(self) -> None:
+        from .engine.inputs import InputSpec
+
+        if self._inputs is None and self._workload.model is not None:
+            builder = self._builder()
+            self._inputs = InputSpec(builder.survey())
+            self._workload = builder.workload
+        elif self._workload.seq_len is None:
+            self._workload = self._workload.replace(seq_len=DEFAULT_SEQ_LEN)

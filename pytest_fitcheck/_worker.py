@@ -1,0 +1,89 @@
+"""The worker process: it reads requests from its input and answers each with one line."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+import importlib
+import json
+import os
+import sys
+from typing import Any
+
+from .core.device import Device
+from .core.errors import one_line
+from .core.fields import QUANTIZED
+from .core.result import MEASURED, SIMULATED, Outcome, Result
+from .probe import wire
+from .probe.sources import Sources
+
+
+def main() -> None:
+    # From here on, whatever a model prints goes to the log, and it reads no request by mistake.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    sources = Sources()
+    for line in requests:
+        request = json.loads(line)
+        for name in os.environ.keys() - request["environ"].keys():
+            del os.environ[name]
+        os.environ.update(request.pop("environ"))
+        folder, *sys.path[:] = request.pop("place")
+        os.chdir(folder)
+        reply = _answer(request, sources)
+        replies.write(b"\n" + wire.PREFIX + json.dumps(reply).encode() + b"\n")
+        replies.flush()
+        gc.collect()  # while nobody is waiting
+
+
+def _answer(request: dict[str, Any], sources: Sources) -> dict[str, Any]:
+    if request["do"] == "inspect":
+        from .engine.devices import inspect_devices
+
+        return inspect_devices()
+    if request["do"] == "import":
+        _import_libraries(request["workload"])
+        return {}
+    from .engine.config import config_files
+
+    user_code = wire.runs_user_code(request["workload"])
+    sources.watch_reads(user_code)
+    result = _dry_run(request)
+    files = sources.collect(user_code=user_code, data=config_files(request["workload"]["model"]))
+    return {"result": dataclasses.asdict(result), "files": files}
+
+
+def _import_libraries(workload: dict[str, Any]) -> None:
+    """Import ahead of a dry run, so that the time does not count against its limit."""
+    names = ["pytest_fitcheck.engine.real", "pytest_fitcheck.engine.simulated"]
+    if workload["lora"]:
+        names.append("peft")
+    if workload["precision"] in QUANTIZED or workload["optimizer"] == "adamw_8bit":
+        names.append("bitsandbytes")
+    for name in names:
+        if name not in sys.modules:
+            with contextlib.suppress(Exception):  # the dry run meets it again, and reports it
+                importlib.import_module(name)
+            gc.freeze()  # collections need not walk the libraries again
+
+
+def _dry_run(request: dict[str, Any]) -> Result:
+    from .engine import real, simulated
+
+    how, capacity = request["do"], request["capacity"]
+    try:
+        workload = wire.decode_workload(request["workload"])
+    except BaseException as error:  # pytest's skip is not an Exception
+        message = f"the worker could not import the test's functions: {one_line(error)}"
+        return Result(outcome=Outcome.UNKNOWN, source=how, message=message, transient=True)
+    device = Device.from_json(request["device"])
+    if how == MEASURED:
+        return real.measure(
+            workload, device, capacity, request["free_ram"], request["others_bytes"]
+        )
+    if how == SIMULATED:
+        identity = json.dumps([request["session"], request["workload"]])
+        return simulated.simulate(workload, device, capacity, identity)
+    return simulated.profile(workload, device)

@@ -1,0 +1,1 @@
+"""Records and policy. Nothing here imports pytest or torch."""

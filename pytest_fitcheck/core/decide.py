@@ -1,0 +1,134 @@
+"""Turning dry runs into a verdict and its reason."""
+
+from __future__ import annotations
+
+import json
+
+from .decision import Attempt, Decision, Verdict
+from .device import Target
+from .ladder import Ladder, Limits, Probe, make_attempt
+from .permissions import EVERYTHING, Permissions, leave_for, safe_fields
+from .result import Memory, Outcome, Result
+from .units import format_apart, format_size
+from .workload import Workload, arithmetic, changes, spell
+
+_VERDICTS = {
+    Outcome.OK: Verdict.FITS,
+    Outcome.OOM: Verdict.TOO_BIG,
+    Outcome.UNSUPPORTED: Verdict.UNSUPPORTED,
+    Outcome.INVALID: Verdict.INVALID,
+    Outcome.UNKNOWN: Verdict.UNKNOWN,
+}
+
+
+def decide(
+    workload: Workload,
+    target: Target,
+    probe: Probe,
+    *,
+    leave: Permissions,
+    limits: Limits,
+    explore: Probe | None = None,
+) -> Decision:
+    """Dry-run a workload, and heal it within ``leave`` if it does not work.
+
+    ``explore`` serves the search for a fallback that is not allowed, which only goes into the
+    reason. It may be cheaper than ``probe``.
+    """
+    first = make_attempt(
+        workload, "requested", probe(workload), limits.budget(target.capacity_bytes)
+    )
+    ladder = Ladder(first, target, probe, leave, limits)
+    healed = ladder.climb()
+    final = healed or first
+    requested = workload.replace(**first.result.defaults)
+    effective = final.workload.replace(**final.result.defaults)
+    verdict = Verdict.HEALED if healed else _VERDICTS[first.result.outcome]
+    reason = _finding(first.result, target)
+
+    if healed:
+        cause = (
+            f"{target.device.short_name} emulates bf16"
+            if first.result.outcome is Outcome.OK
+            else reason
+        )
+        reason = f"{cause}; runs with {spell(changes(workload, healed.workload))}"
+    elif verdict is Verdict.FITS:
+        if first.tight:
+            reason += f"; tight, under {limits.headroom:.0%} is left free"
+    elif verdict is not Verdict.UNKNOWN:
+        doubt = next((a for a in ladder.attempts if a.result.outcome is Outcome.UNKNOWN), None)
+        if doubt:
+            tried = spell(changes(workload, doubt.workload))
+            reason += f"; no answer for {tried}: {doubt.result.message}"
+        else:
+            reason += _advice(first, target, explore or probe, leave, limits)
+
+    notes = list(final.result.notes)
+    if arithmetic(effective) == "bf16" and target.device.bf16 == "emulated":
+        notes.append(f"{target.device.short_name} emulates bf16, which is slow")
+    # The chosen setting goes last, so that the list reads from the request to the answer.
+    attempts = [attempt for attempt in ladder.attempts if attempt is not healed]
+    return Decision(
+        target=target.label,
+        verdict=verdict,
+        reason=reason,
+        source=final.result.source,
+        cached=all(attempt.result.cached for attempt in ladder.attempts),
+        requested=requested,
+        effective=effective,
+        capacity_bytes=target.capacity_bytes,
+        memory=final.result.memory,
+        attempts=(*attempts, *([healed] if healed else [])),
+        notes=tuple(notes),
+    )
+
+
+def _finding(result: Result, target: Target) -> str:
+    if result.memory is None or result.outcome not in (Outcome.OK, Outcome.OOM):
+        return result.message
+    finding = _need_and_capacity(result.memory, target)
+    if result.memory.source != result.source and result.outcome is Outcome.OOM:
+        return f"ran out of memory ({result.source}): {finding}"
+    return finding
+
+
+def _need_and_capacity(memory: Memory, target: Target) -> str:
+    name, capacity = target.device.short_name, target.capacity_bytes
+    if capacity is None:
+        return f"needs {format_size(memory.required_bytes)} ({memory.source})"
+    need, have = format_apart(memory.required_bytes, capacity)
+    more = "more than " if memory.at_least else ""
+    has = "is capped at" if target.capped else "has"
+    return f"needs {more}{need} ({memory.source}), {name} {has} {have}"
+
+
+def _advice(
+    first: Attempt, target: Target, probe: Probe, leave: Permissions, limits: Limits
+) -> str:
+    """The nearest setting that works, and what it takes to get there."""
+    found = Ladder(first, target, probe, EVERYTHING, limits).climb()
+    if found is None:
+        memory, capacity = first.result.memory, target.capacity_bytes
+        if memory and capacity is not None and memory.resident_bytes > capacity:
+            return f"; weights and state alone take {format_size(memory.resident_bytes)}"
+        return "; no fallback fits" if memory and first.workload.model is not None else ""
+    fields = changes(first.workload, found.workload)
+    needed = leave_for(fields)
+    if first.workload.mode != "train":
+        fields.pop("grad_accum", None)
+    source = "" if found.result.source == first.result.source else f" ({found.result.source})"
+    return f"; {spell(fields)} fits{source}{_remedy(needed, first, leave)}"
+
+
+def _remedy(needed: list[str], first: Attempt, leave: Permissions) -> str:
+    model = first.result.model
+    if leave.blocked:
+        return f", but {leave.blocked}"
+    if stuck := [name for name in needed if name not in leave.reachable]:
+        if leave.takes_fit:
+            return f", but {stuck[0]} is a parameter with a scope wider than the function"
+        if leave.heal == "safe" and safe_fields(first.workload, model).issuperset(needed):
+            return " if the test takes the fit fixture"
+        return f" with heal={json.dumps(needed)} and the fit fixture"
+    return f" with heal={json.dumps(needed)}"

@@ -1,0 +1,131 @@
+"""Devices, real or from the catalogue, and the machine that holds the real ones."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    """One card, or the CPU with its RAM. A figure that could not be read is ``None``."""
+
+    kind: str
+    """``cuda``, ``rocm``, ``xpu``, ``mps`` or ``cpu``."""
+    name: str
+    total_bytes: int | None
+    free_bytes: int | None = None
+    context_bytes: int = 0
+    """What a process holds on the device outside torch's counters."""
+    compute_capability: tuple[int, int] | None = None
+    """NVIDIA cards only."""
+    bf16: str | None = None
+    """``native``, ``emulated`` or ``none``."""
+    architecture: str | None = None
+    """AMD cards only, such as ``gfx942``."""
+    index: int | None = None
+    uuid: str | None = None
+
+    @property
+    def torch_device(self) -> str:
+        """What ``torch.device`` calls it."""
+        kind = "cuda" if self.kind == "rocm" else self.kind
+        return f"{kind}:{self.index or 0}" if kind in ("cuda", "xpu") else kind
+
+    @property
+    def short_name(self) -> str:
+        """The name without its maker: ``T4`` for ``Tesla T4``."""
+        if self.kind == "cpu":
+            return "the CPU"
+        brands = ("NVIDIA", "Tesla", "GeForce", "AMD", "Instinct")
+        return " ".join(word for word in self.name.split() if word not in brands) or self.name
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Device:
+        capability = data["compute_capability"]
+        return cls(**{**data, "compute_capability": capability and tuple(capability)})
+
+
+def nvidia_bf16(capability: tuple[int, int]) -> str:
+    """bf16 arithmetic is in hardware from Ampere on; torch emulates it on older cards."""
+    return "native" if capability >= (8, 0) else "emulated"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """What a case is decided for: some cards of one kind, under an optional cap."""
+
+    label: str
+    device: Device
+    count: int = 1
+    local: bool = False
+    cap_bytes: int | None = None
+
+    @property
+    def capacity_bytes(self) -> int | None:
+        known = [size for size in (self.device.total_bytes, self.cap_bytes) if size is not None]
+        return min(known, default=None)
+
+    @property
+    def capped(self) -> bool:
+        return self.capacity_bytes != self.device.total_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """This machine, as ``fit_hardware`` and ``profile_hardware()`` give it."""
+
+    accelerators: tuple[Device, ...]
+    """Those on which a small allocation and a kernel worked."""
+    cpu: Device
+    cpu_cores: int | None
+    versions: Mapping[str, str | None]
+    """Of torch, transformers, peft and bitsandbytes; ``None`` if it is not installed."""
+    unusable: tuple[str, ...] = ()
+    """Why each accelerator that is present does not count."""
+
+    @property
+    def device(self) -> Device:
+        """Where tests run: the first accelerator, or else the CPU."""
+        return self.accelerators[0] if self.accelerators else self.cpu
+
+    @property
+    def kind(self) -> str:
+        return self.device.kind
+
+    @property
+    def name(self) -> str:
+        return self.device.name
+
+    @property
+    def count(self) -> int:
+        """The number of usable accelerators."""
+        return len(self.accelerators)
+
+    @property
+    def total_bytes(self) -> int | None:
+        return self.device.total_bytes
+
+    @property
+    def free_bytes(self) -> int | None:
+        return self.device.free_bytes
+
+    @property
+    def compute_capability(self) -> tuple[int, int] | None:
+        return self.device.compute_capability
+
+    @property
+    def bf16(self) -> str | None:
+        return self.device.bf16
+
+    @property
+    def ram_bytes(self) -> int | None:
+        """RAM within this process's cgroup limits."""
+        return self.cpu.total_bytes
+
+    def describe(self) -> dict[str, Any]:
+        """The profile as plain JSON data."""
+        summary = {name: getattr(self, name) for name in ("kind", "name", "count", "ram_bytes")}
+        return {**summary, **dataclasses.asdict(self)}

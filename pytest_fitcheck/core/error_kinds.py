@@ -1,0 +1,149 @@
+"""Telling what kind of failure an exception is."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from .result import Word
+
+
+class ErrorKind(Word):
+    OOM = "oom"
+    HOST_OOM = "host_oom"
+    DEVICE_ASSERT = "device_assert"
+    NO_DEVICE = "no_device"
+    PRECISION = "precision"
+    QUANTIZATION = "quantization"
+    ATTENTION = "attention"
+    SEQ_LEN = "seq_len"
+    LORA_TARGETS = "lora_targets"
+    MISSING_PACKAGE = "missing_package"
+    MODEL_UNAVAILABLE = "model_unavailable"
+    OTHER = "other"
+
+
+# Class names stand in for classes, so that no library has to be imported.
+_BY_TYPE = {
+    "OutOfMemoryError": ErrorKind.OOM,
+    "NoMatchingPeftModuleError": ErrorKind.LORA_TARGETS,
+    "PackageNotFoundError": ErrorKind.MISSING_PACKAGE,
+    "ModuleNotFoundError": ErrorKind.MISSING_PACKAGE,
+    "HfHubHTTPError": ErrorKind.MODEL_UNAVAILABLE,
+    "GatedRepoError": ErrorKind.MODEL_UNAVAILABLE,
+    "RepositoryNotFoundError": ErrorKind.MODEL_UNAVAILABLE,
+    "RevisionNotFoundError": ErrorKind.MODEL_UNAVAILABLE,
+    "EntryNotFoundError": ErrorKind.MODEL_UNAVAILABLE,
+    "LocalEntryNotFoundError": ErrorKind.MODEL_UNAVAILABLE,
+    "OfflineModeIsEnabled": ErrorKind.MODEL_UNAVAILABLE,
+}
+# These quote a name that the program chose, which may be any words at all.
+_QUOTING = (AttributeError, NameError, KeyError, SyntaxError, FileNotFoundError)
+
+_BACKEND = r"\b(?:cuda|hip|rocm|xpu|mps|npu|gpu|sycl|triton|nccl)"
+_LOW_PRECISION = r"(?:\b(?:half|b?float16|[bf][fp]16|tf32|bhalf)\b|\bfloat8\w*)"
+_REFUSAL = r"(?:not support|n't support|unsupported|only support|not implemented|requires?\b)"
+
+# The first match wins. The order puts the specific before the general: FlashAttention's
+# complaint about dtypes is about attention, and FP8 quantization's is about quantization.
+_PATTERNS = {
+    ErrorKind.DEVICE_ASSERT: (
+        r"device[- ]side assert",
+        r"\billegal (?:memory access|address|instruction was)|cudaErrorIllegal|cudaErrorAssert",
+        rf"{_BACKEND}.*\b(?:misaligned address|unspecified launch failure|uncorrectable ECC)",
+        r"_DEVICE_LOST\b|HSA_STATUS_ERROR_(?:EXCEPTION|MEMORY_APERTURE)|memory access fault by GPU",
+    ),
+    ErrorKind.HOST_OOM: (
+        r"\bDefaultCPUAllocator\b.*(?:can.?t allocate|cannot allocate|not enough) memory",
+        r"\[Errno 12\]|\bcannot allocate memory\b|\bpaging file is too small",
+        r"\bDataLoader worker\b.*(?:killed by signal: (?:Bus error|Killed)|shared memory)",
+        r"^std::bad_alloc$",
+    ),
+    ErrorKind.OOM: (
+        rf"{_BACKEND}.{{0,60}}\b(?:out of|ran out of|insufficient) (?:device )?memory\b",
+        r"\b(?:CU|HIP|ROC)\w+_STATUS_\w*ALLOC(?:ATION)?_FAILED|miopenStatusAllocFailed",
+        r"(?:cuda|hip)Error(?:MemoryAllocation|OutOfMemory)|CUDA_ERROR_OUT_OF_MEMORY",
+        r"_ERROR_OUT_OF_DEVICE_MEMORY|^Invalid buffer size: [\d.]+ [GM]i?B",
+        r"\bno executable batch size\b",
+        # On a MIG slice the allocator trips over NVML while it words its own error.
+        r"NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CachingAllocator",
+    ),
+    ErrorKind.MODEL_UNAVAILABLE: (
+        r"\bnot a (?:local folder|valid model identifier)|\bgated repo|\brepository not found",
+        r"\bcould(?:n't| not) connect to\b.*\b(?:huggingface|cached files)",
+        r"\bno file named \S+\.(?:safetensors|bin)|does not appear to have a file named",
+        r"\b(?:429|too many requests)\b.*huggingface\.co",
+    ),
+    ErrorKind.LORA_TARGETS: (
+        r"\btarget modules?\b.*\b(?:not found|is not supported)|\bspecify `?target_modules",
+        r"\bno modules were targeted",
+    ),
+    ErrorKind.ATTENTION: (
+        rf"\bflash[ _-]?att(?:entio)?n[ _-]?\d?\b.*(?:{_REFUSAL}|cannot be used)",
+        rf"{_REFUSAL}.*(?:\battention implementation|\bflash[ _-]?attention)",
+        rf"\battn_implementation\b.*{_REFUSAL}",
+        r"\bno (?:viable|available) (?:backend|kernel)\b.*(?:dot_product_attention|aborting)",
+    ),
+    ErrorKind.MISSING_PACKAGE: (
+        r"\brequires the \S+ library\b|\bno module named\b|\bno package metadata was found",
+        r"\b(?:requires|install)\b.*\bpip install\b",
+    ),
+    ErrorKind.QUANTIZATION: (
+        r"\bload_in_[48]bit\b.*\b(?:both|only one|same time)|\bquant_type must\b",
+        r"\bbitsandbytes\b.*\b(?:model|version|not available)|\bversion of bitsandbytes",
+        r"\bquantized models?\b|\b(?:fp8|[48][- ]?bit|int[48]|gptq|awq) quantiz",
+    ),
+    ErrorKind.NO_DEVICE: (
+        r"\bnot compiled with (?:CUDA|XPU|ROCm|MPS)|\bno kernel image is available",
+        r"\bno (?:CUDA|HIP|XPU)[- ](?:GPUs?|capable device)|\bfound no NVIDIA driver",
+        r"\binvalid device ordinal|\bdriver (?:on your system is too old|version is insufficient)",
+        r"\bdevice\(?s?\)? (?:is/are|is|are) busy or unavailable",
+    ),
+    ErrorKind.PRECISION: (
+        r"\bunscale fp16 gradients|\blow precision dtypes?\b.*not supported",
+        rf"{_REFUSAL}[^.]{{0,30}}{_LOW_PRECISION}|{_LOW_PRECISION}[^.]{{0,30}}{_REFUSAL}",
+        rf"\bconverted to type \S*{_LOW_PRECISION} without overflow",
+    ),
+    ErrorKind.SEQ_LEN: (
+        r"\bsequence length\b.*\b(?:max_position_embeddings|longer than|exceeds|maximum)",
+        # A slice of a position buffer, expanded to the input's length.
+        r"\bexpanded size of the tensor\b.*dimension 1\b.*sizes: \[\d+, \d+\].*sizes: \[1, \d+\]",
+        # The first position past the end of such a buffer.
+        r"\bindex (\d+) is out of bounds for dimension 1 with size \1\b",
+    ),
+}
+
+
+def classify_error(exc: BaseException) -> ErrorKind:
+    """The kind of an exception, by its type, its message and the chain of its causes.
+
+    The outermost exception that has a kind decides. A message that could have several causes,
+    such as "index out of range in self", is ``other``.
+    """
+    kinds = (_kind(link) for link in causes(exc))
+    return next((kind for kind in kinds if kind is not ErrorKind.OTHER), ErrorKind.OTHER)
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """An exception and those that led to it, as a traceback would show them."""
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def _kind(error: BaseException) -> ErrorKind:
+    for base in type(error).__mro__:
+        if base.__name__ in _BY_TYPE:
+            return _BY_TYPE[base.__name__]
+    if isinstance(error, _QUOTING):
+        return ErrorKind.OTHER
+    message = " ".join(str(error)[:4000].split())
+    for kind, patterns in _PATTERNS.items():
+        if any(re.search(pattern, message, re.IGNORECASE) for pattern in patterns):
+            return kind
+    # RMM raises MemoryError for any CUDA failure, a poisoned context included.
+    if isinstance(error, MemoryError) and not re.search(_BACKEND, message, re.IGNORECASE):
+        return ErrorKind.HOST_OOM
+    return ErrorKind.OTHER

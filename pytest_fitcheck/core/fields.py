@@ -1,0 +1,209 @@
+"""The values that each workload field accepts, and their canonical spellings."""
+
+from __future__ import annotations
+
+import json
+import operator
+import os
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from .errors import InvalidInput, unknown_name
+from .units import parse_size
+
+FLOATS = ("fp32", "fp16", "bf16")
+MIXED = ("fp16-mixed", "bf16-mixed")
+FOUR_BIT = ("nf4", "fp4")
+QUANTIZED = ("int8", *FOUR_BIT)
+PRECISIONS = (*FLOATS, *MIXED, *QUANTIZED, "qlora4bit")
+TORCH_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+# Each task and its transformers auto class. A config that names no architecture
+# gets the first task that its model type supports.
+TASKS = {
+    "seq2seq": "AutoModelForSeq2SeqLM",
+    "speech-seq2seq": "AutoModelForSpeechSeq2Seq",
+    "masked-lm": "AutoModelForMaskedLM",
+    "image-text-to-text": "AutoModelForImageTextToText",
+    "causal-lm": "AutoModelForCausalLM",
+    "image-classification": "AutoModelForImageClassification",
+    "ctc": "AutoModelForCTC",
+    "audio-classification": "AutoModelForAudioClassification",
+    "feature-extraction": "AutoModel",
+    "sequence-classification": "AutoModelForSequenceClassification",
+    "token-classification": "AutoModelForTokenClassification",
+    "question-answering": "AutoModelForQuestionAnswering",
+}
+DEVICES = ("any", "gpu", "cuda", "rocm", "xpu", "mps", "cpu")
+HEALABLE = (
+    "batch_size",
+    "grad_accum",
+    "gradient_checkpointing",
+    "seq_len",
+    "precision",
+    "lora",
+    "lora_targets",
+    "attention",
+)
+
+_PRECISION_SPELLINGS = {
+    "fp32": ("float32", "float", "f32", "32", "32-true", "full", "single"),
+    "fp16": ("float16", "half", "f16", "16", "16-true", "fp16-true"),
+    "bf16": ("bfloat16", "bf16-true"),
+    "fp16-mixed": ("16-mixed", "float16-mixed", "mixed-float16", "mixed-fp16", "amp"),
+    "bf16-mixed": ("bfloat16-mixed", "mixed-bfloat16", "mixed-bf16"),
+    "int8": ("8bit", "8-bit", "llm.int8"),
+    "nf4": ("4bit", "4-bit"),
+    "qlora4bit": ("qlora", "qlora-4bit"),
+}
+_PRECISION_NAMES = {
+    **{name: name for name in PRECISIONS},
+    **{other: name for name, others in _PRECISION_SPELLINGS.items() for other in others},
+}
+_TASK_SPELLINGS = {
+    "text-generation": "causal-lm",
+    "fill-mask": "masked-lm",
+    "seq2seq-lm": "seq2seq",
+    "text2text-generation": "seq2seq",
+    "text-classification": "sequence-classification",
+}
+
+Parser = Callable[[str, Any], Any]
+
+
+def is_config(value: object) -> bool:
+    """Whether ``value`` is a transformers config, told without importing transformers."""
+    return any(base.__name__.lower() == "pretrainedconfig" for base in type(value).__mro__)
+
+
+def is_torch_dtype(value: object) -> bool:
+    return (type(value).__module__, type(value).__name__) == ("torch", "dtype")
+
+
+def precision_name(value: object) -> str | None:
+    """The canonical name of a precision or a floating torch dtype, if it is one."""
+    name = _PRECISION_NAMES.get(str(value).strip().lower().removeprefix("torch.").replace("_", "-"))
+    return None if is_torch_dtype(value) and name not in FLOATS else name
+
+
+def _precision(*allowed: str) -> Parser:
+    def parse(field: str, value: Any) -> str:
+        name = precision_name(value)
+        if name is None or name not in allowed:
+            raise unknown_name(field, value, allowed)
+        return name
+
+    return parse
+
+
+def _choice(*allowed: str, spellings: Mapping[str, str] | None = None) -> Parser:
+    names = {name.replace("_", "-"): name for name in allowed} | dict(spellings or {})
+
+    def parse(field: str, value: Any) -> str:
+        name = names.get(str(value).lower().replace("_", "-"))
+        if name is None:
+            raise unknown_name(field, value, allowed)
+        return name
+
+    return parse
+
+
+def _count(field: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
+        raise InvalidInput(f"{field} must be a whole number of at least 1, not {value!r}")
+    return operator.index(value)
+
+
+def _flag(field: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidInput(f"{field} must be True or False, not {value!r}")
+    return value
+
+
+def _function(field: str, value: Any) -> Any:
+    if not callable(value):
+        raise InvalidInput(f"{field} must be a module-level function, not {value!r}")
+    return value
+
+
+def _model(field: str, value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if (isinstance(value, str) and value.strip()) or is_config(value):
+        return value
+    if (callable(value) and not hasattr(value, "state_dict")) or isinstance(value, type):
+        return value
+    found = repr(value) if isinstance(value, str) else f"a {type(value).__name__}"
+    raise InvalidInput(
+        f"{field} must be a Hub id, a folder, a transformers config, or a module-level "
+        f"function that returns an nn.Module, not {found}"
+    )
+
+
+def _lora(field: str, value: Any) -> bool | int | dict[str, Any]:
+    if isinstance(value, bool):
+        return value
+    if hasattr(value, "__index__"):
+        return _count("the lora rank", value)
+    if not isinstance(value, Mapping):
+        raise InvalidInput(
+            f"{field} must be True, False, a rank or a dict of LoraConfig arguments, not {value!r}"
+        )
+    try:
+        arguments: dict[str, Any] = json.loads(json.dumps(dict(value), default=sorted))
+    except TypeError:
+        raise InvalidInput(f"{field} may hold only numbers, text, lists and dicts") from None
+    return arguments or True
+
+
+def _lora_targets(field: str, value: Any) -> str | tuple[str, ...]:
+    if isinstance(value, str) and value:
+        return value
+    if isinstance(value, Collection) and value and all(isinstance(v, str) for v in value):
+        return tuple(sorted(value) if isinstance(value, set | frozenset) else value)
+    raise InvalidInput(f"{field} must be a list of module names or one pattern, not {value!r}")
+
+
+def _heal(field: str, value: Any) -> bool | str | tuple[str, ...]:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        words: dict[str, bool | str] = {"safe": "safe", "all": True, "off": False}
+        if value in words:
+            return words[value]
+        if value not in HEALABLE:
+            raise unknown_name(field, value, [*words, *HEALABLE])
+        return (value,)
+    if not isinstance(value, Collection):
+        raise InvalidInput(f"{field} must be 'safe', True, False or a list of fields")
+    for name in value:
+        if name not in HEALABLE:
+            raise unknown_name("field in heal", name, HEALABLE)
+    return tuple(name for name in HEALABLE if name in value)
+
+
+PARSERS: dict[str, Parser] = {
+    "model": _model,
+    "task": _choice(*TASKS, spellings=_TASK_SPELLINGS),
+    "mode": _choice("inference", "generate", "train"),
+    "precision": _precision(*PRECISIONS),
+    "compute_dtype": _precision(*FLOATS),
+    "double_quant": _flag,
+    "batch_size": _count,
+    "grad_accum": _count,
+    "seq_len": _count,
+    "new_tokens": _count,
+    "lora": _lora,
+    "lora_targets": _lora_targets,
+    "optimizer": _choice("adamw", "adamw_fused", "adamw_8bit", "adafactor", "sgd"),
+    "gradient_checkpointing": _flag,
+    "attention": _choice("eager", "sdpa", "flash_attention_2"),
+    "probe_weights": _choice("random", "pretrained"),
+    "inputs": _function,
+    "step": _function,
+    "device": _choice(*DEVICES),
+    "memory": lambda _, value: parse_size(value),
+    "gpus": _count,
+    "exclusive": _flag,
+    "heal": _heal,
+}

@@ -1,0 +1,217 @@
+"""The heal loop: from a request that does not work to the closest setting that does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .decision import Attempt
+from .device import Target
+from .fields import FOUR_BIT, MIXED, QUANTIZED
+from .permissions import Permissions, leave_for
+from .result import Outcome, Result
+from .search import divisors, largest_passing
+from .support import sixteen_bit, without_bf16
+from .workload import Workload, arithmetic, changes, training
+
+Probe = Callable[[Workload], Result]
+
+_SHORTEST = 32  # tokens: a shorter sequence no longer resembles the one that was asked for
+_STRATEGIES = {
+    "batch_size": "smaller batch",
+    "gradient_checkpointing": "checkpointing",
+    "seq_len": "shorter sequence",
+    "precision": "other precision",
+    "compute_dtype": "other precision",
+    "lora": "LoRA",
+    "lora_targets": "LoRA targets",
+    "attention": "other attention",
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    headroom: float = 0.1
+    """The share of the capacity that a healed setting has to leave free."""
+    max_attempts: int = 10
+
+    def budget(self, capacity: int | None) -> int | None:
+        return None if capacity is None else int(capacity * (1 - self.headroom))
+
+
+class Ladder:
+    """Tries fallbacks for one request. No workload is probed twice."""
+
+    def __init__(
+        self, first: Attempt, target: Target, probe: Probe, leave: Permissions, limits: Limits
+    ) -> None:
+        self.attempts = [first]
+        self._target = target
+        self._probe = probe
+        self._leave = leave
+        self._limits = limits
+        self._budget = limits.budget(target.capacity_bytes)
+
+    def climb(self) -> Attempt | None:
+        """The closest allowed setting whose dry run passed with the headroom free, if any."""
+        current = self._repair(self.attempts[0])
+        if current is not self.attempts[0] and self._passes(current):
+            return current
+        if current.result.outcome in (Outcome.OK, Outcome.OOM) and self._wants_help(current):
+            return self._shrink(current)
+        return None
+
+    def _wants_help(self, attempt: Attempt) -> bool:
+        return attempt is not self.attempts[0] or attempt.result.outcome is Outcome.OOM
+
+    def _repair(self, current: Attempt) -> Attempt:
+        """Apply the fixes that dry runs name, for as long as they are allowed."""
+        while self._may_continue():
+            fix, leave = self._fix(current)
+            if not fix or not leave.issuperset(leave_for(fix)):
+                break
+            repaired = current.workload.replace(**fix)
+            if any(attempt.workload == repaired for attempt in self.attempts):
+                break
+            current = self._try(repaired, _STRATEGIES[next(iter(fix))])
+        return current
+
+    def _fix(self, attempt: Attempt) -> tuple[Mapping[str, Any], frozenset[str]]:
+        """The change that an attempt calls for, and the fields that may change for that cause."""
+        result, workload = attempt.result, _resolved(attempt)
+        if result.outcome is Outcome.UNSUPPORTED:
+            return result.fix, self._leave.allowed(workload, result.model)
+        if result.outcome is Outcome.INVALID:
+            return result.fix, self._leave.named()
+        device = self._target.device
+        emulated = device.bf16 == "emulated" and device.kind != "cpu"
+        if result.outcome is not Outcome.UNKNOWN and emulated and arithmetic(workload) == "bf16":
+            return without_bf16(workload), self._leave.named()
+        return {}, frozenset()
+
+    def _shrink(self, start: Attempt) -> Attempt | None:
+        """Take each step as far as it goes until there is room, then take back what can be."""
+        workload, last = start.workload, start
+        taken: list[str] = []
+        for fields in self._steps(start):
+            name = next(iter(fields))
+            workload = workload.replace(**fields)
+            if name != "precision":
+                taken.append(name)
+                if self._weights_overflow(last):
+                    continue
+            if not self._may_continue():
+                break
+            last = self._try(workload, _STRATEGIES[name])
+            if self._passes(last):
+                for earlier in reversed(taken):
+                    last = self._take_back(earlier, last, start, needed=earlier == name)
+                return last
+            if last.result.outcome not in (Outcome.OK, Outcome.OOM):
+                break
+        return None
+
+    def _steps(self, start: Attempt) -> list[dict[str, Any]]:
+        """The allowed ways to use less memory, those that give up least first."""
+        workload, model = _resolved(start), start.result.model
+        if workload.model is None:
+            return []
+        steps: list[dict[str, Any]] = []
+        if workload.batch_size > 1:
+            steps.append(with_batch(workload, 1))
+        can_checkpoint = model is not None and model.supports_checkpointing
+        if training(workload) and can_checkpoint and not workload.gradient_checkpointing:
+            steps.append({"gradient_checkpointing": True})
+        takes_tokens = workload.inputs or (model and model.modality not in ("vision", "audio"))
+        if takes_tokens and (workload.seq_len or 0) >= 2 * _SHORTEST:
+            steps.append({"seq_len": _lengths(workload)[0]})
+        if workload.precision == "fp32" or workload.precision in MIXED:
+            native = sixteen_bit(self._target.device)
+            half = native if workload.precision == "fp32" else arithmetic(workload)
+            steps.append({"precision": half})
+        prequantized = model is not None and model.precision in QUANTIZED
+        if workload.precision not in FOUR_BIT and not prequantized:
+            adapters = {"lora": True} if training(workload) and not workload.lora else {}
+            steps.append({"precision": "nf4", **adapters})
+        allowed = self._leave.allowed(workload, model)
+        return [fields for fields in steps if allowed.issuperset(leave_for(fields))]
+
+    def _take_back(self, name: str, best: Attempt, start: Attempt, *, needed: bool) -> Attempt:
+        """The passing attempt with field ``name`` closest to its value in ``start``."""
+        original, base = _resolved(start), best.workload
+        strategy = _STRATEGIES[name] if needed else f"take back {name.removeprefix('gradient_')}"
+        if name == "gradient_checkpointing":
+            if needed or not self._may_continue():
+                return best
+            attempt = self._try(base.replace(gradient_checkpointing=False), strategy)
+            return attempt if self._passes(attempt) else best
+
+        def at(value: int) -> Workload:
+            if name == "batch_size":
+                return base.replace(**with_batch(original, value))
+            whole = value == original.seq_len
+            return base.replace(seq_len=start.workload.seq_len if whole else value)
+
+        def measure(value: int) -> tuple[bool, int | None]:
+            attempt = self._try(at(value), strategy)
+            return self._passes(attempt), exact_need(attempt.result)
+
+        values = divisors(original.batch_size) if name == "batch_size" else _lengths(original)
+        tried = {value: self._known(at(value)) for value in (values[0], values[-1])}
+        needs = {v: need for v, a in tried.items() if a and (need := exact_need(a.result))}
+        if not needed and self._may_continue() and measure(values[-1])[0]:
+            return self._try(at(values[-1]), strategy)
+        value = largest_passing(
+            values[:-1], measure, budget=self._budget, needs=needs, may_continue=self._may_continue
+        )
+        return self._try(at(value), strategy)
+
+    def _known(self, workload: Workload) -> Attempt | None:
+        return next((a for a in self.attempts if not changes(a.workload, workload)), None)
+
+    def _try(self, workload: Workload, strategy: str) -> Attempt:
+        attempt = self._known(workload)
+        if attempt is None:
+            attempt = make_attempt(workload, strategy, self._probe(workload), self._budget)
+            self.attempts.append(attempt)
+        return attempt
+
+    def _may_continue(self) -> bool:
+        return len(self.attempts) < self._limits.max_attempts
+
+    def _passes(self, attempt: Attempt) -> bool:
+        return attempt.result.outcome is Outcome.OK and not attempt.tight
+
+    def _weights_overflow(self, attempt: Attempt) -> bool:
+        memory = attempt.result.memory
+        return bool(memory and self._budget is not None and memory.resident_bytes > self._budget)
+
+
+def make_attempt(workload: Workload, strategy: str, result: Result, budget: int | None) -> Attempt:
+    need = result.memory.required_bytes if result.memory else 0
+    tight = result.outcome is Outcome.OK and budget is not None and need > budget
+    return Attempt(workload, strategy, result, tight)
+
+
+def exact_need(result: Result) -> int | None:
+    memory = result.memory
+    return None if memory is None or memory.at_least else memory.required_bytes
+
+
+def with_batch(workload: Workload, batch_size: int) -> dict[str, int]:
+    """The fields for a smaller batch, with as many more accumulation steps."""
+    effective = workload.batch_size * workload.grad_accum
+    return {"batch_size": batch_size, "grad_accum": effective // batch_size}
+
+
+def _lengths(workload: Workload) -> list[int]:
+    """The sequence length and its halvings, ascending."""
+    lengths = [workload.seq_len or _SHORTEST]
+    while lengths[-1] >= 2 * _SHORTEST:
+        lengths.append(lengths[-1] // 2)
+    return lengths[::-1]
+
+
+def _resolved(attempt: Attempt) -> Workload:
+    return attempt.workload.replace(**attempt.result.defaults)

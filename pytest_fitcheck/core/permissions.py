@@ -1,0 +1,58 @@
+"""Which fields healing may change."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from .fields import HEALABLE
+from .result import ModelProfile
+from .workload import Workload, training
+
+_EVERY_FIELD = frozenset(HEALABLE)
+_SAFE = frozenset({"batch_size", "gradient_checkpointing"})
+# Fields that change along with another, and need no leave of their own.
+_FOLLOWS = {"grad_accum": "batch_size", "compute_dtype": "precision"}
+
+
+@dataclass(frozen=True)
+class Permissions:
+    """A ``heal`` value, and the limits that the test itself puts on it."""
+
+    heal: bool | str | Collection[str] = "safe"
+    takes_fit: bool = True
+    reachable: frozenset[str] = _EVERY_FIELD
+    """The fields whose new value would get to the test."""
+    blocked: str = ""
+    """Why nothing is healed whatever the mark says, if that is so."""
+
+    def named(self) -> frozenset[str]:
+        """The fields that the mark lists by name."""
+        if self.blocked or isinstance(self.heal, bool | str):
+            return frozenset()
+        return frozenset(self.heal) & self.reachable
+
+    def allowed(self, workload: Workload, model: ModelProfile | None) -> frozenset[str]:
+        if self.blocked:
+            return frozenset()
+        if self.heal is True:
+            return self.reachable
+        if self.heal == "safe" and self.takes_fit:
+            return safe_fields(workload, model) & self.reachable
+        return self.named()
+
+
+EVERYTHING = Permissions(HEALABLE)
+
+
+def safe_fields(workload: Workload, model: ModelProfile | None) -> frozenset[str]:
+    """The fields that can change without changing what the test computes."""
+    if not training(workload):
+        return frozenset()
+    return _SAFE - {"batch_size"} if model and model.has_batch_norm else _SAFE
+
+
+def leave_for(fields: Iterable[str]) -> list[str]:
+    """The names that ``heal`` has to list for these fields to change."""
+    needed = {_FOLLOWS.get(name, name) for name in fields}
+    return [name for name in HEALABLE if name in needed]

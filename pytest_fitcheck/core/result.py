@@ -1,0 +1,101 @@
+"""What one dry run found."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+
+class Word(str, Enum):
+    """A string enum that prints as its value on every supported Python."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Outcome(Word):
+    OK = "ok"
+    OOM = "oom"
+    UNSUPPORTED = "unsupported"
+    INVALID = "invalid"
+    UNKNOWN = "unknown"
+
+
+SIMULATED, MEASURED, DECLARED = "simulated", "measured", "declared"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelProfile:
+    """What a model's config and modules say about it."""
+
+    model_type: str | None
+    task: str | None
+    modality: str | None
+    """``text``, ``vision``, ``audio`` or ``multimodal``."""
+    precision: str
+    """The checkpoint's own."""
+    total_parameters: int
+    trainable_parameters: int
+    active_parameters: int
+    """Those that one token passes through: fewer than the total in a mixture of experts."""
+    mixture_of_experts: bool
+    max_seq_len: int | None
+    """The most tokens that it can take; ``None`` if there is no hard limit."""
+    lora_targets: tuple[str, ...]
+    has_batch_norm: bool
+    supports_checkpointing: bool
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> ModelProfile:
+        return cls(**{**data, "lora_targets": tuple(data["lora_targets"])})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """The memory that a workload takes on one device."""
+
+    source: str
+    required_bytes: int
+    """The smallest device that it fits, loading and context included."""
+    at_least: bool = False
+    """The run stopped early, so the need is known only to be more than ``required_bytes``."""
+    peak_allocated_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    breakdown: Mapping[str, int] = field(default_factory=dict)
+    phases: Mapping[str, int] = field(default_factory=dict)
+    peak_module: str | None = None
+    timeline: Sequence[Sequence[int]] = ()
+    """Pairs of allocated and reserved bytes, from the start of loading to the last step's end."""
+    resident_bytes: int = 0
+    """The part that no smaller batch, shorter sequence or checkpointing takes away."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    outcome: Outcome
+    source: str
+    message: str = ""
+    memory: Memory | None = None
+    notes: tuple[str, ...] = ()
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The values that the model and the device gave to fields left as ``None``."""
+    fix: Mapping[str, Any] = field(default_factory=dict)
+    """For ``invalid`` and ``unsupported``: the change of fields that removes the cause."""
+    model: ModelProfile | None = None
+    transient: bool = False
+    """It may come out otherwise next time, so it is not stored."""
+    cached: bool = False
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Result:
+        return cls(
+            **{
+                **data,
+                "outcome": Outcome(data["outcome"]),
+                "memory": data["memory"] and Memory(**data["memory"]),
+                "notes": tuple(data["notes"]),
+                "model": data["model"] and ModelProfile.from_json(data["model"]),
+            }
+        )

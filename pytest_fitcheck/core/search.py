@@ -1,0 +1,58 @@
+"""Finding the largest value of a setting whose dry run passes."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from math import isqrt
+
+Measure = Callable[[int], tuple[bool, int | None]]
+"""Tries a value. It returns whether the value passed, and the bytes that it needs if known."""
+
+
+def divisors(number: int) -> list[int]:
+    """In ascending order. Of an absurd number, only those under 10,000 and their partners."""
+    small = [d for d in range(1, min(isqrt(number), 10_000) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
+
+
+def largest_passing(
+    values: Sequence[int],
+    measure: Measure,
+    *,
+    budget: int | None,
+    needs: Mapping[int, int],
+    may_continue: Callable[[], bool] = lambda: True,
+) -> int:
+    """The largest of the ascending ``values`` that passes, given that the first one does.
+
+    Memory is close to linear in the value, so each try is predicted from the two needs nearest
+    the budget, starting with those in ``needs``. The search ends when a value has passed and
+    the next has failed. It bisects when there is nothing to predict from, and when three
+    predictions in a row have fallen on one side.
+    """
+    known = dict(needs)
+    low, high = 0, len(values)  # values[low] passes, values[high] does not
+    streak = 0
+    while high - low > 1 and may_continue():
+        estimate = _crossing(known, budget) if abs(streak) < 3 else None
+        if estimate is None:
+            index, streak = (low + high) // 2, 0
+        else:
+            index = min(max(bisect_right(values, estimate) - 1, low + 1), high - 1)
+        passed, need = measure(values[index])
+        if need is not None:
+            known[values[index]] = need
+        if passed:
+            low, streak = index, max(streak, 0) + 1
+        else:
+            high, streak = index, min(streak, 0) - 1
+    return values[low]
+
+
+def _crossing(needs: Mapping[int, int], budget: int | None) -> float | None:
+    if budget is None or len(needs) < 2:
+        return None
+    near, far = sorted(needs, key=lambda value: abs(needs[value] - budget))[:2]
+    slope = (needs[far] - needs[near]) / (far - near)
+    return near + (budget - needs[near]) / slope if slope > 0 else None

@@ -1,0 +1,33 @@
+"""The allocations and frees of one run, in order, free of any one card's sizes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+PHASES = ("load", "forward", "backward", "optimizer")
+WEIGHTS, GRADIENTS, OPTIMIZER_STATE = "weights", "gradients", "optimizer_state"
+ACTIVATIONS, KV_CACHE, TEMPORARIES = "activations", "kv_cache", "temporaries"
+CATEGORIES = (WEIGHTS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, KV_CACHE, TEMPORARIES)
+
+# What an allocation is, where its size is not the whole story.
+TENSOR, WORKSPACE, WARMUP, EMPTY_CACHE = range(4)
+
+
+class Allocation:
+    """One storage. It stands in a trace once when it is made, and again when it is freed."""
+
+    __slots__ = ("category", "kind", "module", "phase", "size")
+
+    def __init__(self, size: int, phase: str, category: str, module: str, kind: int = TENSOR):
+        self.size = size
+        self.phase = phase
+        self.category = category
+        self.module = module
+        self.kind = kind
+
+
+@dataclass
+class Trace:
+    events: list[Allocation] = field(default_factory=list)
+    last_step: int = 0
+    """The index of the first event of the last step, where peak counters are reset."""

@@ -1,0 +1,59 @@
+"""Byte counts as people write and read them."""
+
+from __future__ import annotations
+
+import re
+from decimal import Decimal
+
+from .errors import InvalidInput, nearest
+
+KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
+
+_BINARY = {"TiB": TIB, "GiB": GIB, "MiB": MIB, "KiB": KIB}
+_UNITS = {**_BINARY, "TB": 10**12, "GB": 10**9, "MB": 10**6, "kB": 10**3, "B": 1}
+_SPELLING = {name.lower(): name for name in _UNITS}
+_SIZE = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*([A-Za-z]*)\s*")
+
+
+def parse_size(value: object) -> int:
+    """Bytes in ``"12GiB"``, ``"1.5 GB"`` or a number of bytes.
+
+    A bare number under 1 KiB is refused: whoever writes ``12`` means gigabytes.
+    """
+    match = _SIZE.fullmatch(str(value))
+    if match is None:
+        raise InvalidInput(f"{value!r} is not a size; write a number and a unit, as in '12GiB'")
+    number, unit = match.groups()
+    if unit and unit.lower() not in _SPELLING:
+        close = nearest(unit + "ib" if len(unit) == 1 else unit, _SPELLING)
+        better = _SPELLING[close[0]] if close else "GiB"
+        raise InvalidInput(f"unknown unit in size {value!r}; did you mean '{number}{better}'?")
+    size = int(Decimal(number) * _UNITS[_SPELLING[unit.lower() or "b"]])
+    if size <= 0:
+        raise InvalidInput(f"size {value!r} must be more than zero")
+    if not unit and size < KIB:
+        raise InvalidInput(f"size {value!r} has no unit; did you mean '{number}GiB'?")
+    return size
+
+
+def format_size(size: int | None, *, digits: int = 1) -> str:
+    """``"14.6 GiB"``, or ``"unknown"`` for a figure that could not be read."""
+    if size is None:
+        return "unknown"
+    for unit, scale in _BINARY.items():
+        if size >= scale:
+            return f"{size / scale:.{digits}f} {unit}"
+    return f"{size} B"
+
+
+def format_apart(first: int, second: int) -> tuple[str, str]:
+    """Two sizes, with as many digits as it takes to tell them apart."""
+    for digits in (1, 2, 3):
+        pair = format_size(first, digits=digits), format_size(second, digits=digits)
+        if pair[0] != pair[1] or first == second:
+            break
+    return pair
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

@@ -1,0 +1,128 @@
+"""What a test asks of the hardware."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from .errors import InvalidInput, unknown_name
+from .fields import MIXED, PARSERS, QUANTIZED, is_config
+
+DEFAULT_SEQ_LEN = 128
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model and the way that it is run: the fields of ``@pytest.mark.fits``.
+
+    Values are checked and given their canonical spelling. ``None`` leaves a field to its
+    default, which for some depends on the model or the device. docs/reference.md lists them.
+    """
+
+    model: Any = None
+    _: KW_ONLY
+    task: str | None = None
+    mode: str | None = None
+    precision: Any = None
+    compute_dtype: Any = None
+    double_quant: bool = False
+    batch_size: int = 1
+    grad_accum: int = 1
+    seq_len: int | None = None
+    new_tokens: int = 32
+    lora: bool | int | Mapping[str, Any] = False
+    lora_targets: str | Sequence[str] | None = None
+    optimizer: str = "adamw"
+    gradient_checkpointing: bool = False
+    attention: str | None = None
+    probe_weights: str = "random"
+    inputs: Callable[..., Any] | None = None
+    step: Callable[..., Any] | None = None
+    device: str | None = None
+    memory: Any = None
+    gpus: int | None = None
+    exclusive: bool = False
+    heal: bool | str | Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        values = vars(self)
+        for name, default in DEFAULTS.items():
+            value = values[name]
+            if value is not default:
+                values[name] = default if value is None else PARSERS[name](name, value)
+        if self.precision == "qlora4bit":
+            values.update(precision="nf4", lora=self.lora or True)
+        values["mode"] = self.mode or ("train" if self.lora else "inference")
+        values["device"] = self.device or ("gpu" if self.gpus else "any")
+
+    def __hash__(self) -> int:
+        return hash(json.dumps(self.describe(), sort_keys=True))
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> Workload:
+        """Like the constructor, but a misspelt field gets the nearest valid name."""
+        for name in fields:
+            if name not in DEFAULTS:
+                raise unknown_name("field", name, [*DEFAULTS, "params"])
+        return cls(**fields)
+
+    def replace(self, **changes: Any) -> Workload:
+        """A copy with some fields changed."""
+        return self.from_fields({**vars(self), **changes}) if changes else self
+
+    def describe(self) -> dict[str, Any]:
+        """Every field as plain JSON data, with functions and configs given by name."""
+        return {name: _plain(value) for name, value in vars(self).items()}
+
+
+DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(Workload)}
+
+
+def changes(before: Workload, after: Workload) -> dict[str, Any]:
+    """The fields of ``after`` that differ from ``before``."""
+    old = vars(before)
+    return {name: value for name, value in vars(after).items() if value != old[name]}
+
+
+def spell(fields: Mapping[str, Any]) -> str:
+    """Fields as they would be written in a mark."""
+    return ", ".join(
+        f"{name}={json.dumps(_plain(value))}"
+        if isinstance(value, str | tuple)
+        else f"{name}={value!r}"
+        for name, value in fields.items()
+    )
+
+
+def training(workload: Workload) -> bool:
+    return workload.mode == "train"
+
+
+def arithmetic(workload: Workload) -> str | None:
+    """The floating-point format that the workload's matrix products use, if it is settled."""
+    precision: str | None = workload.precision
+    if precision in QUANTIZED:
+        precision = workload.compute_dtype
+    return precision[:4] if precision in MIXED else precision
+
+
+def require_trainable(workload: Workload) -> None:
+    """Refuse training that has nothing to train."""
+    if training(workload) and workload.precision in QUANTIZED and not workload.lora:
+        raise InvalidInput(
+            f"{workload.precision} weights cannot be trained; add lora=True to train adapters"
+        )
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | dict):
+        return value
+    if isinstance(value, tuple):
+        return list(value)
+    if is_config(value):
+        return os.fspath(value.name_or_path or "") or type(value).__name__
+    return getattr(value, "__qualname__", type(value).__name__)

@@ -1,0 +1,1 @@
+"""Building models and running them, for real or in simulation."""

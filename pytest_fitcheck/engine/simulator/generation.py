@@ -1,0 +1,59 @@
+"""Generating many tokens without tracing each of them."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import steps
+from .tracer import Tracer
+
+_TRACED_IN_FULL = 32
+_STAGES = 8
+_STEPS_PER_STAGE = 3
+
+
+def generate(tracer: Tracer, model: nn.Module, batch: Any, new_tokens: int) -> None:
+    """Trace the first few tokens, and a few more at evenly spaced lengths up to the last.
+
+    A decoding step depends only on the length of the cache. Each later stage reaches its length
+    with a longer prompt, of whose forward pass only what stays alive is counted.
+    """
+    decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    if new_tokens <= _TRACED_IN_FULL or not (decoder or "input_ids" in batch):
+        steps.generate(model, batch, new_tokens)
+        return
+    tracer.note(f"decoding is traced at {_STAGES + 1} lengths, so the reserved peak is approximate")
+    steps.generate(model, batch, _STEPS_PER_STAGE)
+    for stage in range(1, _STAGES + 1):
+        done = new_tokens * stage // _STAGES - _STEPS_PER_STAGE
+        with contextlib.ExitStack() as prompt:
+            prompt.enter_context(tracer.paused(keep_survivors=True))
+
+            def end_of_prompt(ids: Any, scores: Any, prompt: Any = prompt) -> Any:
+                prompt.close()
+                return scores
+
+            longer = _continued(batch, done, decoder)
+            steps.generate(model, longer, _STEPS_PER_STAGE, logits_processor=[end_of_prompt])
+            del longer
+
+
+def _continued(batch: Any, done: int, decoder: bool) -> dict[str, Any]:
+    """The batch as it would be after ``done`` new tokens."""
+    if decoder:
+        first = next(iter(batch.values()))
+        ids = torch.zeros((len(first), done + 1), dtype=torch.int64, device=first.device)
+        return {**batch, "decoder_input_ids": batch.get("decoder_input_ids", ids)}
+    length = batch["input_ids"].shape[1]
+
+    def extend(value: Any) -> Any:
+        per_token = isinstance(value, torch.Tensor) and value.shape == batch["input_ids"].shape
+        return (
+            torch.cat([value, value[:, length - 1 :].expand(-1, done)], 1) if per_token else value
+        )
+
+    return {name: extend(value) for name, value in batch.items()}

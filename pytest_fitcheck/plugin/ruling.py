@@ -1,0 +1,98 @@
+"""From a marked test to its cases, and to what is done with the test."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+
+from .._checker import Checker
+from ..core.decision import SKIPS, Decision, Verdict
+from ..core.device import Device
+from ..core.errors import InvalidInput
+from ..core.fields import HEALABLE
+from ..core.permissions import Permissions
+from ..core.result import DECLARED
+from ..core.workload import Workload
+from .marker import Marking, read_marks, wide_fields
+from .settings import Settings
+
+_WORST_FIRST = (Verdict.INVALID, *SKIPS, Verdict.HEALED, Verdict.UNKNOWN, Verdict.FITS)
+
+
+@dataclass
+class Ruling:
+    marking: Marking
+    cases: list[Decision]
+    deciding: Decision
+    """The case that says what happens to the test."""
+    changes: dict[str, Any] = field(default_factory=dict)
+    device: Device | None = None
+    arrived: set[str] = field(default_factory=set)
+    """Healed fields that reached the test through its arguments."""
+
+    @property
+    def effective(self) -> Workload:
+        return self.marking.workload.replace(**self.changes)
+
+
+def rule_on(item: pytest.Item, settings: Settings, checker: Checker) -> Ruling | None:
+    targets = [checker.named_target(name) for name in settings.targets]
+    try:
+        marking = read_marks(item)
+    except InvalidInput as error:
+        cases = [_mistake(error, target.label) for target in targets or [checker.local_target()]]
+        return Ruling(Marking(Workload(), {}), cases, cases[0])
+    if marking is None:
+        return None
+    workload, leave = marking.workload, _permissions(item, marking, settings.heal)
+    cases = [checker.decide(workload, target, leave) for target in targets]
+    deciding = min(cases, key=_severity, default=None)
+    if deciding and (settings.plan or deciding.verdict in (Verdict.INVALID, *SKIPS)):
+        return Ruling(marking, cases, deciding)
+
+    # The test is to run here, with the setting that the smallest target healed it to.
+    local = checker.local_target(workload.device)
+    changes = deciding.changes if deciding else {}
+    here = checker.decide(workload.replace(**changes), local, leave)
+    if deciding is None or here.verdict not in (Verdict.FITS, Verdict.UNKNOWN):
+        cases += [] if here.target in settings.targets else [here]
+        deciding = here
+    return Ruling(marking, cases, deciding, {**changes, **here.changes}, local.device)
+
+
+def _severity(case: Decision) -> tuple[int, int]:
+    return _WORST_FIRST.index(case.verdict), case.capacity_bytes or 0
+
+
+def _permissions(item: pytest.Item, marking: Marking, default: str) -> Permissions:
+    heal = marking.workload.heal
+    takes_fit = "fit" in getattr(item, "fixturenames", ())
+    reachable = set(HEALABLE if takes_fit else marking.bindings) - wide_fields(item, marking)
+    if "grad_accum" in wide_fields(item, marking):
+        reachable.discard("batch_size")
+    blocked = ""
+    if default == "off":
+        blocked = "healing is off"
+    elif item.get_closest_marker("xfail") or _expects_failure(item):
+        blocked = "an xfail test is never healed"
+    if heal is None:
+        heal = True if default == "all" else "safe"
+    return Permissions(heal, takes_fit, frozenset(reachable), blocked)
+
+
+def _expects_failure(item: pytest.Item) -> bool:
+    owners = (getattr(item, "cls", None), getattr(item, "obj", None))
+    return any(getattr(owner, "__unittest_expecting_failure__", False) for owner in owners)
+
+
+def _mistake(error: InvalidInput, target: str) -> Decision:
+    return Decision(
+        target=target,
+        verdict=Verdict.INVALID,
+        reason=str(error),
+        source=DECLARED,
+        requested=Workload(),
+        effective=Workload(),
+    )

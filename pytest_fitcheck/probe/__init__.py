@@ -1,0 +1,1 @@
+"""Getting dry runs done: the worker process and the cache of its results."""

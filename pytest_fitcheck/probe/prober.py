@@ -1,0 +1,141 @@
+"""Dry runs on request: from memory, from the cache, or from a worker."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..core.device import Target
+from ..core.errors import Undecidable
+from ..core.result import MEASURED, SIMULATED, Outcome, Result
+from ..core.units import MIB
+from ..core.workload import Workload
+from .cache import Cache, digest, software
+from .client import Worker
+from .wire import encode_workload
+
+Progress = Callable[[str | None, float], None]
+"""Told what is being waited for and for how many seconds, and ``None`` when the wait is over."""
+
+_START_SECONDS = 300.0  # importing torch from a cold network drive is no fault of a dry run
+_RAM_MARGIN = 256 * MIB
+_NO_CARDS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+
+
+def host_worker() -> Worker:
+    """A worker for simulations and CPU runs. It sees no card, so it can stay alive."""
+    return Worker(_NO_CARDS)
+
+
+class Prober:
+    def __init__(
+        self,
+        cache: Cache,
+        *,
+        timeout: float,
+        free_ram: Callable[[], int],
+        progress: Progress | None = None,
+        worker: Worker | None = None,
+    ) -> None:
+        self._cache = cache
+        self._timeout = timeout
+        self._free_ram = free_ram
+        self._progress = progress or (lambda what, seconds: None)
+        self._host_worker = worker or host_worker()
+        self._card_worker = Worker()
+        self._results: dict[str, Result] = {}
+        self._session = os.urandom(8).hex()
+
+    def simulate(self, workload: Workload, target: Target) -> Result:
+        return self._dry_run(SIMULATED, workload, target, {})
+
+    def measure(self, workload: Workload, target: Target, *, others_bytes: int | None) -> Result:
+        """``others_bytes`` is what other processes hold on the card, if that is known."""
+        return self._dry_run(MEASURED, workload, target, {"others_bytes": others_bytes})
+
+    def profile_model(self, workload: Workload, target: Target) -> Result:
+        return self._dry_run("profile", workload, target, {})
+
+    def inspect(self, identity: Mapping[str, Any], *, fresh: bool = False) -> Mapping[str, Any]:
+        """The accelerators that torch can use. A device that failed is tried again next time."""
+        key = digest(["hardware", identity, self._software])
+        stored: Mapping[str, Any] | None = None if fresh else self._cache.get(key)
+        if stored is not None:
+            return stored
+        try:
+            found = self._card_worker.ask({"do": "inspect"}, timeout=_START_SECONDS)
+        except Undecidable as error:
+            return {"devices": [], "unusable": [f"no device could be tried: {error}"]}
+        finally:
+            self.release_card()
+        if not found["unusable"] and (found["devices"] or not identity["cards"]):
+            devices = [{**device, "free_bytes": None} for device in found["devices"]]
+            self._cache.put(key, {**found, "devices": devices}, {})
+        return found
+
+    def release_card(self) -> None:
+        """End the worker that holds a device context."""
+        self._card_worker.close()
+
+    def close(self) -> None:
+        self._host_worker.close()
+        self.release_card()
+
+    @functools.cached_property
+    def _software(self) -> str:
+        return software()
+
+    def _dry_run(self, how: str, workload: Workload, target: Target, now: dict[str, Any]) -> Result:
+        device = vars(target.device)
+        request = {
+            "do": how,
+            "workload": encode_workload(workload),
+            "device": {**device, "free_bytes": None, "index": None, "uuid": None},
+            "capacity": target.capacity_bytes,
+        }
+        key = digest([request, self._software])
+        result = self._results.get(key) or self._stored(key)
+        if result is None:
+            started = time.monotonic()
+            what = f"{workload.describe()['model']} on {target.label} ({how})"
+
+            def tick() -> None:
+                self._progress(what, time.monotonic() - started)
+
+            on_card = how == MEASURED and target.device.kind != "cpu"
+            worker = self._card_worker if on_card else self._host_worker
+            try:
+                with self._cache.turn(key, tick):
+                    full = {**request, **now, "device": device}
+                    result = self._stored(key) or self._ask(worker, key, full, tick)
+            finally:
+                self._progress(None, 0)
+            if on_card and result.outcome not in (Outcome.OK, Outcome.OOM):
+                worker.close()  # its context may be poisoned
+        self._results[key] = result if result.cached else dataclasses.replace(result, cached=True)
+        return result
+
+    def _stored(self, key: str) -> Result | None:
+        data = self._cache.get(key)
+        return None if data is None else Result.from_json({**data, "cached": True})
+
+    def _ask(
+        self, worker: Worker, key: str, request: dict[str, Any], tick: Callable[[], None]
+    ) -> Result:
+        try:
+            worker.ask({**request, "do": "import"}, timeout=_START_SECONDS, tick=tick)
+            ram = max(self._free_ram() - _RAM_MARGIN, _RAM_MARGIN)
+            request = {**request, "free_ram": ram, "session": self._session}
+            reply = worker.ask(request, timeout=self._timeout, ram_limit=ram, tick=tick)
+        except Undecidable as error:
+            return Result(
+                outcome=Outcome.UNKNOWN, source=request["do"], message=str(error), transient=True
+            )
+        result = Result.from_json(reply["result"])
+        if not result.transient:
+            self._cache.put(key, reply["result"], reply["files"])
+        return result

@@ -1,0 +1,205 @@
+"""The header and the summary, in plain ASCII that fits the terminal's width."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..core.decision import Verdict
+from ..core.device import Device, Hardware, Target
+from ..core.units import format_size
+from .data import Case
+
+Line = tuple[str, str | None]
+"""Its text and its colour."""
+
+_MAX_ROWS, _MAX_DETAILS, _MAX_NAMES = 40, 20, 3
+_COLOURS = {
+    "healed": "cyan",
+    "too_big": "yellow",
+    "unsupported": "yellow",
+    "invalid": "red",
+    "unknown": "purple",
+}
+
+
+def header(hardware: Hardware, targets: Sequence[Target], probe: str, cap: int | None) -> list[str]:
+    cpu, cores = hardware.cpu, hardware.cpu_cores
+    lines = [f"{device.torch_device} {_device(device)}" for device in hardware.accelerators]
+    lines += [f"unusable: {cause}" for cause in hardware.unusable]
+    lines.append(
+        f"CPU, {count(cores, 'core') if cores else 'cores unknown'}, "
+        f"RAM {format_size(cpu.total_bytes)} ({format_size(cpu.free_bytes)} free), "
+        f"bf16 {cpu.bf16 or 'unknown'}"
+    )
+    versions = ", ".join(
+        f"{name} {found or 'missing'}" for name, found in hardware.versions.items()
+    )
+    settings = [f"probe {probe}", *([f"cap {format_size(cap)}"] if cap else [])]
+    settings += [f"target {t.label} ({format_size(t.device.total_bytes)})" for t in targets]
+    return [
+        f"fitcheck: {lines[0]}",
+        *(f"  {line}" for line in (*lines[1:], versions, ", ".join(settings))),
+    ]
+
+
+def summary(cases: Sequence[Case], width: int, *, everything: bool) -> Iterator[Line]:
+    """A table of cases, then the story of each that did not simply fit.
+
+    Unless ``everything`` is asked for, a long run leaves out plain fits, and then the overflow.
+    """
+    if not cases:
+        yield "no test that ran is marked with @pytest.mark.fits", None
+        return
+    cases = sorted(cases, key=lambda case: case["nodeid"].partition("::")[0])
+    listed = cases
+    if len(cases) > _MAX_ROWS and not everything:
+        listed = [case for case in cases if case["verdict"] != Verdict.FITS][:_MAX_ROWS]
+    yield from _case_table(listed, width)
+    if len(listed) < len(cases):
+        yield f"{count(len(cases) - len(listed), 'case')} not listed; -v lists all", None
+
+    groups: dict[Any, list[Case]] = {}
+    for case in cases:
+        if case["verdict"] != Verdict.FITS or any(a["tight"] for a in case["attempts"][:1]):
+            key = case["verdict"], case["reason"], case["target"], str(_attempt_rows(case))
+            groups.setdefault(key, []).append(case)
+    ordered = sorted(groups.values(), key=lambda group: group[0]["verdict"] == Verdict.FITS)
+    for group in ordered if everything else ordered[:_MAX_DETAILS]:
+        yield from _details(group, width, everything)
+    yield "", None
+    if len(groups) > _MAX_DETAILS and not everything:
+        yield (
+            f"{count(len(groups) - _MAX_DETAILS, 'more reason')} not shown; -v shows all",
+            None,
+        )
+    notes = Counter(note for case in cases for note in case["notes"])
+    for note, number in notes.most_common(None if everything else _MAX_DETAILS):
+        yield from _wrapped(f"note ({count(number, 'case')}): {note}", width, "")
+    tally = Counter(case["verdict"] for case in cases)
+    totals = ", ".join(f"{tally[verdict]} {verdict}" for verdict in Verdict if tally[verdict])
+    yield from _wrapped(f"{count(len(cases), 'case')}: {totals}", width, "")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _device(device: Device) -> str:
+    capability = device.compute_capability
+    return (
+        f"{device.name}, {format_size(device.total_bytes)} ({format_size(device.free_bytes)} free), "
+        + (f"cc {capability[0]}.{capability[1]}, " if capability else "")
+        + f"bf16 {device.bf16 or 'unknown'}"
+    )
+
+
+def _case_table(cases: Sequence[Case], width: int) -> Iterator[Line]:
+    if not cases:
+        return
+    places = {(case["target"], case["capacity_bytes"]) for case in cases}
+    rows = [["target", "capacity", "verdict", "need", "source"]]
+    for case in cases:
+        place = [case["target"], _capacity(case)]
+        rows.append(
+            [*place, case["verdict"], _need(case), case["required_source"] or case["source"]]
+        )
+    title = "case"
+    if len(places) == 1:  # say it once, and leave the room to the names
+        rows = [row[2:] for row in rows]
+        title = f"case on {cases[0]['target']} ({_capacity(cases[0])})"
+    head, *figures = _aligned(rows)
+    names = [
+        "  " + _printable(case["nodeid"].partition("::")[2] or case["nodeid"]) for case in cases
+    ]
+    room = max(min(max(map(len, [title, *names])), width - 3 - max(map(len, [head, *figures]))), 4)
+    yield f"{title[:room]:<{room}}  {head}", "bold"
+    file = None
+    for case, name, cells in zip(cases, names, figures, strict=True):
+        if (here := case["nodeid"].partition("::")[0]) != file:
+            yield from _wrapped(file := here, width, "")
+        if len(name) > room:  # a name is never cut: it gets lines of its own
+            yield from _wrapped(name.strip(), width, "  ", _COLOURS.get(case["verdict"]))
+            name = ""
+        yield f"{name:<{room}}  {cells}", _COLOURS.get(case["verdict"])
+
+
+def _details(group: Sequence[Case], width: int, everything: bool) -> Iterator[Line]:
+    first = group[0]
+    colour = _COLOURS.get(first["verdict"])
+    yield "", None
+    for case in group if everything else group[:_MAX_NAMES]:
+        yield from _wrapped(f"{case['verdict'].upper()} {case['nodeid']}", width, "", colour)
+    if len(group) > _MAX_NAMES and not everything:
+        yield f"  and {len(group) - _MAX_NAMES} more like these", colour
+    yield from _wrapped(first["reason"], width, "  ")
+    if first["bindings"]:
+        pairs = (
+            field if field == name else f"{field} <- {name}"
+            for field, name in first["bindings"].items()
+        )
+        yield from _wrapped(f"from arguments: {', '.join(pairs)}", width, "  ")
+    if first["verdict"] in ("healed", "too_big", "unsupported") and first["requested"]["model"]:
+        rows = _attempt_rows(first)
+        for cells, row in zip(
+            _aligned([row[:-1] for row in rows], pad_last=True), rows, strict=True
+        ):
+            parts = textwrap.wrap(row[-1], max(width - len(cells) - 5, 8))
+            for number, part in enumerate(parts):
+                yield f"  {'' if number else cells:<{len(cells)}} {part}", None
+
+
+def _attempt_rows(case: Case) -> list[list[str]]:
+    sources = {attempt["required_source"] for attempt in case["attempts"]} - {None}
+    uniform = len(sources) <= 1
+    title = next(iter(sources), "need") if uniform else "need"
+    rows = [["precision", "length", "batch", "LoRA", "checkpoint", "result", title, "strategy"]]
+    for attempt in case["attempts"]:
+        workload, lora = attempt["workload"], attempt["workload"]["lora"]
+        rank = lora.get("r", 8) if isinstance(lora, dict) else 8 if lora is True else lora
+        accumulation = f"x{workload['grad_accum']}" if workload["grad_accum"] > 1 else ""
+        need = _need(attempt) + ("" if uniform else f" {(attempt['required_source'] or '')[:3]}")
+        rows.append(
+            [
+                workload["precision"] or "own",
+                str(workload["seq_len"] or "-"),
+                f"{workload['batch_size']}{accumulation}",
+                f"r={rank}" if lora else "no",
+                "yes" if workload["gradient_checkpointing"] else "no",
+                "tight" if attempt["tight"] else attempt["result"],
+                need,
+                attempt["strategy"],
+            ]
+        )
+    return rows
+
+
+def _capacity(case: Case) -> str:
+    return format_size(case["capacity_bytes"]) if case["capacity_bytes"] else "-"
+
+
+def _need(record: Case) -> str:
+    if record["required_bytes"] is None:
+        return "-"
+    return (">" if record["required_is_lower_bound"] else "") + format_size(
+        record["required_bytes"]
+    )
+
+
+def _aligned(rows: Sequence[Sequence[str]], *, pad_last: bool = False) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    gap = " " if pad_last else "  "
+    lines = [gap.join(map(str.ljust, row, widths)) for row in rows]
+    return lines if pad_last else [line.rstrip() for line in lines]
+
+
+def _wrapped(text: str, width: int, indent: str, colour: str | None = None) -> Iterator[Line]:
+    options: dict[str, Any] = {"initial_indent": indent, "subsequent_indent": indent + "  "}
+    for line in textwrap.wrap(_printable(text), width - 1, break_on_hyphens=False, **options):
+        yield line, colour
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)

@@ -1,0 +1,56 @@
+"""Model shapes, and dry runs in the test's own process."""
+
+import json
+import uuid
+
+from pytest_fitcheck.core.units import GIB
+from pytest_fitcheck.profiles.catalogue import catalogue
+from pytest_fitcheck.profiles.host import profile_cpu
+
+TINY_LLAMA = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 64,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 1000,
+    "max_position_embeddings": 2048,
+}
+LLAMA_8B = {
+    **TINY_LLAMA,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+    "torch_dtype": "bfloat16",
+}
+DEVICES = {**catalogue(), "cpu": profile_cpu()}
+
+
+def write_config(folder, values):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(values))
+    return str(folder)
+
+
+def simulate(workload, card="a100-80gb", capacity=None):
+    from pytest_fitcheck.engine import simulated
+
+    device = DEVICES[card]
+    return simulated.simulate(workload, device, capacity or device.total_bytes, uuid.uuid4().hex)
+
+
+def measure(workload, capacity=4 * GIB, free_ram=4 * GIB):
+    from pytest_fitcheck.engine import real
+
+    return real.measure(workload, DEVICES["cpu"], capacity, free_ram, None)
+
+
+def peak(result):
+    assert result.outcome == "ok", result.message
+    return result.memory.peak_allocated_bytes

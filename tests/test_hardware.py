@@ -1,0 +1,157 @@
+"""The profile, with the hardware that this machine lacks faked at the driver's interface."""
+
+from types import SimpleNamespace
+
+import psutil
+import pynvml
+import pytest
+import torch
+
+from pytest_fitcheck import profile_hardware
+from pytest_fitcheck.core.units import GIB
+from pytest_fitcheck.engine import devices
+from pytest_fitcheck.probe.cache import Cache
+from pytest_fitcheck.probe.prober import Prober
+from pytest_fitcheck.profiles import hardware, host, nvml
+from pytest_fitcheck.profiles.catalogue import catalogue
+
+CARDS = [nvml.Card(f"GPU-{name}", name, GIB, 0) for name in ("aa1", "ab2", "cc3")]
+
+
+def test_this_machine():
+    found = profile_hardware()
+    assert found.count == (torch.accelerator.device_count() if found.kind != "cpu" else 0)
+    assert 0 < found.ram_bytes <= psutil.virtual_memory().total
+    assert found.versions["torch"].startswith(torch.__version__.partition("+")[0])
+
+
+@pytest.mark.parametrize(
+    ("setting", "names"),
+    [
+        (None, ["aa1", "ab2", "cc3"]),
+        ("", []),
+        ("2,0", ["cc3", "aa1"]),
+        ("1,-1,0", ["ab2"]),
+        ("0,7,1", ["aa1"]),
+        ("0,0", []),
+        ("GPU-cc,GPU-aa1", ["cc3", "aa1"]),
+        ("GPU-a", []),
+        ("MIG-1234", ["MIG slice"]),
+    ],
+)
+def test_visibility(setting, names):
+    assert [card.name for card in nvml.visible(CARDS, setting)] == names
+
+
+def files(root, contents):
+    for name, text in contents.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(str(text))
+    return root
+
+
+def test_a_cgroup_v2_ancestor_binds(tmp_path):
+    root = files(
+        tmp_path,
+        {
+            "proc/self/cgroup": "0::/pod/box\n",
+            "sys/fs/cgroup/pod/memory.max": 1000,
+            "sys/fs/cgroup/pod/memory.current": 700,
+            "sys/fs/cgroup/pod/memory.stat": "anon 1\ninactive_file 200\n",
+            "sys/fs/cgroup/pod/box/memory.max": "max",
+            "sys/fs/cgroup/pod/box/cpu.max": "50000 100000",
+        },
+    )
+    assert host.ram(root) == (1000, 500)
+    assert host.cpu_cores(root) == 1
+
+
+@pytest.mark.parametrize("limit", [2000, 2**63 - 4096])
+def test_cgroup_v1(tmp_path, limit):
+    root = files(
+        tmp_path,
+        {
+            "proc/self/cgroup": "4:memory:/docker/abc\n",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": limit,
+        },
+    )
+    assert host.ram(root)[0] == min(limit, psutil.virtual_memory().total)
+
+
+@pytest.fixture
+def two_cards(monkeypatch):
+    """A T4 whose free memory cannot be read, and a card that cannot allocate."""
+    ones = torch.ones
+
+    def allocate(size, device):
+        if device == "cuda:1":
+            raise RuntimeError("CUDA error: all CUDA-capable devices are busy or unavailable")
+        return ones(size)
+
+    def refuse(index):
+        raise RuntimeError("not supported")
+
+    properties = SimpleNamespace(
+        name="Tesla T4", major=7, minor=5, total_memory=15 * GIB, uuid="aa1", gcnArchName="gfx942:x"
+    )
+    monkeypatch.setattr(torch, "ones", allocate)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", refuse)
+    monkeypatch.setattr(hardware, "_torch_build", lambda: "cuda: Optional[str] = '12.8'")
+    monkeypatch.setattr(nvml, "read_driver", nvml.Driver)
+
+
+def test_only_a_card_that_works_counts(two_cards):
+    found = hardware.profile(lambda identity: devices.inspect_devices())
+    assert (found.kind, found.count, found.compute_capability) == ("cuda", 1, (7, 5))
+    assert (found.bf16, found.free_bytes) == ("emulated", None)
+    assert found.device.context_bytes == catalogue()["t4"].context_bytes
+    assert "cuda:1" in found.unusable[0]
+
+
+def test_rocm_is_not_judged_by_nvidias_capabilities(two_cards, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    card = hardware.profile(lambda identity: devices.inspect_devices()).device
+    assert (card.kind, card.compute_capability, card.bf16) == ("rocm", None, "native")
+    assert (card.architecture, card.torch_device) == ("gfx942", "cuda:0")
+
+
+def test_a_cuda_build_with_no_driver_is_a_plain_cpu_machine(two_cards, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    found = hardware.profile(lambda identity: devices.inspect_devices())
+    assert (found.kind, found.unusable) == ("cpu", ())
+
+
+def test_a_card_that_torch_cannot_see_is_unusable(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(nvml, "read_driver", lambda: nvml.Driver("550", tuple(CARDS[:1])))
+    monkeypatch.setattr(hardware, "_torch_build", lambda: "cuda = None\nhip = None")
+    found = hardware.profile(lambda identity: {"devices": [], "unusable": []})
+    assert found.unusable == ("aa1: torch is a CPU build",)
+
+
+def test_a_figure_that_nvml_refuses_is_unknown(monkeypatch):
+    def refuse(*args):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+
+    answers = {"Init": None, "Shutdown": None, "DeviceGetCount": 1, "DeviceGetHandleByIndex": 0}
+    answers |= {"DeviceGetUUID": "GPU-1", "DeviceGetName": "H200", "SystemGetDriverVersion": "1"}
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", lambda *args, answer=answer: answer)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", refuse)
+    assert nvml.read_driver().cards == (nvml.Card("GPU-1", "H200", None, None),)
+
+
+def test_the_cached_profile_follows_visibility(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "_torch_build", lambda: "cuda = '12.8'")
+    monkeypatch.setattr(nvml, "read_driver", nvml.Driver)
+    prober, asked = Prober(Cache(tmp_path), timeout=9, free_ram=int), []
+    answer = {"devices": [], "unusable": []}
+    monkeypatch.setattr(prober._card_worker, "ask", lambda *a, **k: asked.append(a) or answer)
+    for setting in ("0", "0", "1"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
+        hardware.profile(prober.inspect)
+    assert len(asked) == 2
