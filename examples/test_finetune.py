@@ -6,7 +6,7 @@ SENTENCES = [
     "A test that is skipped on every runner covers nothing, and yet the build stays green.",
     "A test that only just fits will run out of memory on the day that you are in a hurry.",
     "A dry run replaces the guess with a figure, and the figure says where it came from.",
-    "A smaller batch with more accumulation steps gives just the same gradients as the large one did before.",
+    "A smaller batch with more steps of accumulation gives you just the same gradients as before.",
 ] * 2
 
 

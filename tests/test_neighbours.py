@@ -26,7 +26,7 @@ class TestCase(unittest.TestCase):
         self.fail()
 
     @unittest.skip("its own reason")
-    @pytest.mark.fits(nonsense=1)
+    @pytest.mark.fits(memory="1TiB")
     def test_left_alone(self):
         self.fail()
 """

@@ -156,7 +156,8 @@ def test_only_there(): raise AssertionError
     ],
 )
 def test_a_mistake_errors_even_under_xfail(run, tiny, fields, message):
-    source = f"import pytest\nTINY = {tiny!r}\n@pytest.mark.xfail\n@pytest.mark.fits({fields})\ndef test_it(): pass"
+    marks = f"@pytest.mark.xfail\n@pytest.mark.fits({fields})"
+    source = f"import pytest\nTINY = {tiny!r}\n{marks}\ndef test_it(): pass"
     done = run(source=source)
     done.assert_outcomes(errors=1)
     assert done.case["verdict"] == "invalid"
@@ -185,7 +186,7 @@ def test_unmarked(): raise AssertionError
 @pytest.mark.fits(model={llama_8b!r}, mode="train", seq_len=512)
 def test_full(): raise AssertionError
 
-@pytest.mark.fits(model={llama_8b!r}, precision="qlora4bit", gradient_checkpointing=True, seq_len=512)
+@pytest.mark.fits({llama_8b!r}, precision="qlora4bit", gradient_checkpointing=True, seq_len=512)
 def test_qlora(): raise AssertionError
 """
     done = run("--fitcheck-plan", "--fitcheck-target=t4,a100-80gb", source=source)

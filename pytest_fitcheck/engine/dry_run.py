@@ -94,7 +94,8 @@ class DryRun:
         own = [frame for frame in frames if is_project_file(frame.filename)] if self._custom else []
         where = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
         message = one_line(error) + where
-        raised_by_user = bool(own) and own[-1] is frames[-1]
+        lines = [frame for frame in frames if not frame.name.startswith("__get")]
+        raised_by_user = bool(own) and own[-1] is lines[-1]
         fix = self._lacking(kind, message) if not own else None
         if fix is not None:
             return self.result(Outcome.UNSUPPORTED, message=message, fix=fix)

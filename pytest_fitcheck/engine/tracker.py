@@ -34,7 +34,7 @@ class Tracker(private.DispatchMode):
     """
 
     def __init__(self, device_type: str, limit: int | None = None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.trace = Trace()
         self.attribution = Attribution(self.label)
         self.live_bytes = 0

@@ -72,7 +72,7 @@ def summary(cases: Sequence[Case], width: int, *, everything: bool) -> Iterator[
     yield "", None
     if len(groups) > _MAX_DETAILS and not everything:
         yield (
-            f"{count(len(groups) - _MAX_DETAILS, 'more reason')} not shown; -v shows all",
+            f"{count(len(groups) - _MAX_DETAILS, 'reason')} not shown; -v shows all",
             None,
         )
     notes = Counter(note for case in cases for note in case["notes"])

@@ -19,9 +19,10 @@ from .tracer import Tracer
 _LOWERED = frozenset(
     """_convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d
     convolution cudnn_convolution cudnn_convolution_transpose prelu addmm addmv addr matmul einsum
-    mm mv linalg_vecdot linear addbmm baddbmm bmm chain_matmul linalg_multi_dot _thnn_fused_lstm_cell
-    _thnn_fused_gru_cell lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell mkldnn_rnn_layer _cudnn_rnn
-    _native_multi_head_attention _scaled_dot_product_flash_attention scaled_dot_product_attention
+    mm mv linalg_vecdot linear addbmm baddbmm bmm chain_matmul linalg_multi_dot
+    _thnn_fused_lstm_cell _thnn_fused_gru_cell lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
+    mkldnn_rnn_layer _cudnn_rnn _native_multi_head_attention
+    _scaled_dot_product_flash_attention scaled_dot_product_attention
     """.split()  # noqa: SIM905
 )
 _WIDEST = frozenset(
