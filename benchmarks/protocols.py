@@ -68,7 +68,15 @@ def vramcalc(model: Any, batch: Any, optimizer: Any) -> None:
             with torch.no_grad():
                 model(**batch, use_cache=True)
             return
-        output = model(**batch, use_cache=False)
+        # These rows ran on transformers 4.57, which always builds a mask when there is no cache.
+        # That costs the flash kernel. Later releases skip the mask, so it is passed by hand.
+        length, masks = batch["input_ids"].shape[1], {}
+        if model.config._attn_implementation == "sdpa":
+            square = batch["input_ids"].new_ones((1, 1, length, length), dtype=torch.bool)
+            masks["attention_mask"] = square.tril_()
+            del square
+        output = model(**batch, **masks, use_cache=False)
+        del masks
         output.loss.backward()
         del output
         optimizer.step()

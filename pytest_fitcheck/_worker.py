@@ -50,7 +50,13 @@ def _answer(request: dict[str, Any], sources: Sources) -> dict[str, Any]:
 
     user_code = wire.runs_user_code(request["workload"])
     sources.watch_reads(user_code)
-    result = _dry_run(request)
+    try:
+        result = _dry_run(request)
+    except Exception as error:
+        message = f"fitcheck itself failed: {one_line(error)}"
+        result = Result(
+            outcome=Outcome.UNKNOWN, source=request["do"], message=message, transient=True
+        )
     files = sources.collect(user_code=user_code, data=config_files(request["workload"]["model"]))
     return {"result": dataclasses.asdict(result), "files": files}
 
@@ -76,7 +82,7 @@ def _dry_run(request: dict[str, Any]) -> Result:
     try:
         workload = wire.decode_workload(request["workload"])
     except BaseException as error:  # pytest's skip is not an Exception
-        message = f"the worker could not import the test's functions: {one_line(error)}"
+        message = f"the worker could not import what the mark names: {one_line(error)}"
         return Result(outcome=Outcome.UNKNOWN, source=how, message=message, transient=True)
     device = Device.from_json(request["device"])
     if how == MEASURED:

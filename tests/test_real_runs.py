@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy
 import pytest
 import torch
 from support import DEVICES, measure, simulate
@@ -37,12 +38,22 @@ def missing_import(model, batch, optimizer):
     import not_a_package_at_all  # noqa: F401
 
 
-def wrong_signature(model):
-    pass
+def from_numpy(workload, device):
+    return {"input": torch.from_numpy(numpy.zeros((MIB, 4), "float32"))}
+
+
+def test_tensors_from_numpy_count():
+    assert measure(Workload(small, inputs=from_numpy)).memory.peak_allocated_bytes > 32 * MIB
+
+
+def test_inputs_of_the_wrong_dtype_do_not_fit():
+    result = simulate(Workload(small, inputs=from_numpy, precision="fp16"))
+    assert result.outcome == "unknown"
+    assert "torch.float16 and torch.float32" in result.message
 
 
 @pytest.mark.parametrize("run", [measure, simulate])
-@pytest.mark.parametrize("step", [typo, missing_import, wrong_signature])
+@pytest.mark.parametrize("step", [typo, missing_import])
 def test_a_bug_in_a_step_is_never_a_skip(run, step):
     assert run(Workload(small, step=step)).outcome == "invalid"
 

@@ -20,8 +20,8 @@ ROUND_LARGE = 2 * MIB
 UNLIMITED = 1 << 96
 
 # A free block's key is its size and then its address, so that keys sort as upstream's
-# comparator does. Addresses ascend with each segment: among blocks of one size, the oldest
-# segment wins, as it does upstream since pytorch/pytorch PR 183591.
+# comparator does. Each new segment lies below the last, because the driver takes its address
+# ranges from mmap, which Linux fills from the top down.
 _SHIFT = 128
 _USED, _FREE, _UNMAPPED = range(3)
 
@@ -107,7 +107,7 @@ class CachingAllocator:
         self._expandable = settings.expandable_segments
         self._max_split = settings.max_split_bytes
         self._small, self._large = _Pool(SMALL_BUFFER), _Pool(LARGE_BUFFER)
-        self._next_address = 0
+        self._lowest_address = 1 << (_SHIFT - 1)
 
     def allocate(self, request: int) -> Block:
         """``malloc``."""
@@ -174,9 +174,8 @@ class CachingAllocator:
         return LARGE_BUFFER if size < MIN_LARGE_ALLOC else round_up(size, ROUND_LARGE)
 
     def _segment(self, pool: _Pool, size: int, state: int) -> Block:
-        block = Block(pool, self._next_address, size, state)
-        self._next_address += size
-        return block
+        self._lowest_address -= size
+        return Block(pool, self._lowest_address, size, state)
 
     def _pages(self, pool: _Pool, size: int) -> list[tuple[Block, int]]:
         """``find_expandable_block``: the lowest gap that holds ``size``, and what to map of it."""

@@ -10,7 +10,7 @@ from .ladder import Ladder, Limits, Probe, make_attempt
 from .permissions import EVERYTHING, Permissions, leave_for, safe_fields
 from .result import DECLARED, Memory, Outcome, Result
 from .units import format_apart, format_size
-from .workload import Workload, arithmetic, changes, spell
+from .workload import Workload, arithmetic, changes, spell, training
 
 _VERDICTS = {
     Outcome.OK: Verdict.FITS,
@@ -67,6 +67,8 @@ def decide(
     notes = list(final.result.notes)
     if arithmetic(effective) == "bf16" and target.device.bf16 == "emulated":
         notes.append(f"{target.device.short_name} emulates bf16, which is slow")
+    if workload.step and effective.batch_size != workload.batch_size:
+        notes.append("a smaller batch changes a loss that compares rows, as a contrastive one does")
     # The chosen setting goes last, so that the list reads from the request to the answer.
     attempts = [attempt for attempt in ladder.attempts if attempt is not healed]
     return Decision(
@@ -131,4 +133,5 @@ def _remedy(needed: list[str], first: Attempt, leave: Permissions) -> str:
         if leave.heal == "safe" and safe_fields(first.workload, model).issuperset(needed):
             return " if the test takes the fit fixture"
         return f" with heal={json.dumps(needed)} and the fit fixture"
-    return f" with heal={json.dumps(needed)}"
+    norms = model and model.has_batch_norm and "batch_size" in needed and training(first.workload)
+    return f" with heal={json.dumps(needed)}" + (" (batch norm makes it unsafe)" if norms else "")

@@ -30,12 +30,20 @@ class Attempt:
     tight: bool = False
     """It completed, but left less than the headroom free."""
 
+    @property
+    def takes_tokens(self) -> bool:
+        """Whether ``seq_len`` has any bearing on the workload."""
+        model = self.result.model
+        stated = self.workload.seq_len is not None and self.workload.inputs is not None
+        return stated or model is None or model.modality in ("text", "multimodal")
+
     def describe(self) -> dict[str, Any]:
         memory = self.result.memory
         return {
             "workload": self.workload.replace(**self.result.defaults).describe(),
             "result": str(self.result.outcome),
             "tight": self.tight,
+            "takes_tokens": self.takes_tokens,
             "strategy": self.strategy,
             "source": self.result.source,
             "message": self.result.message,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import operator
 import os
@@ -120,10 +121,20 @@ def _flag(field: str, value: Any) -> bool:
     return value
 
 
-def _function(field: str, value: Any) -> Any:
-    if not callable(value):
-        raise InvalidInput(f"{field} must be a module-level function, not {value!r}")
-    return value
+def _function(*parameters: str) -> Parser:
+    def parse(field: str, value: Any) -> Any:
+        expected = f"{field} must be a module-level function of ({', '.join(parameters)})"
+        if not callable(value):
+            raise InvalidInput(f"{expected}, not {value!r}")
+        if inspect.isfunction(value):
+            signature = inspect.signature(value, follow_wrapped=False)
+            try:
+                signature.bind(*parameters)
+            except TypeError:
+                raise InvalidInput(f"{expected}, not {value.__name__}{signature}") from None
+        return value
+
+    return parse
 
 
 def _model(field: str, value: Any) -> Any:
@@ -132,7 +143,7 @@ def _model(field: str, value: Any) -> Any:
     if (isinstance(value, str) and value.strip()) or is_config(value):
         return value
     if (callable(value) and not hasattr(value, "state_dict")) or isinstance(value, type):
-        return value
+        return _function()(field, value)
     found = repr(value) if isinstance(value, str) else f"a {type(value).__name__}"
     raise InvalidInput(
         f"{field} must be a Hub id, a folder, a transformers config, or a module-level "
@@ -199,8 +210,8 @@ PARSERS: dict[str, Parser] = {
     "gradient_checkpointing": _flag,
     "attention": _choice("eager", "sdpa", "flash_attention_2"),
     "probe_weights": _choice("random", "pretrained"),
-    "inputs": _function,
-    "step": _function,
+    "inputs": _function("workload", "device"),
+    "step": _function("model", "batch", "optimizer"),
     "device": _choice(*DEVICES),
     "memory": lambda _, value: parse_size(value),
     "gpus": _count,

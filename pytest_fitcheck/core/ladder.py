@@ -123,13 +123,10 @@ class Ladder:
         can_checkpoint = model is not None and model.supports_checkpointing
         if training(workload) and can_checkpoint and not workload.gradient_checkpointing:
             steps.append({"gradient_checkpointing": True})
-        takes_tokens = workload.inputs or (model and model.modality not in ("vision", "audio"))
-        if takes_tokens and (workload.seq_len or 0) >= 2 * _SHORTEST:
+        if start.takes_tokens and (workload.seq_len or 0) >= 2 * _SHORTEST:
             steps.append({"seq_len": _lengths(workload)[0]})
         if workload.precision == "fp32" or workload.precision in MIXED:
-            native = sixteen_bit(self._target.device)
-            half = native if workload.precision == "fp32" else arithmetic(workload)
-            steps.append({"precision": half})
+            steps.append({"precision": sixteen_bit(self._target.device)})
         prequantized = model is not None and model.precision in QUANTIZED
         if workload.precision not in FOUR_BIT and not prequantized:
             adapters = {"lora": True} if training(workload) and not workload.lora else {}

@@ -17,6 +17,7 @@ from .libraries import require
 from .model_profile import linear_layers, lora_targets
 from .site import Site
 
+_SHORT_NAMES = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout"}
 _TASK_TYPES = {
     "causal-lm": "CAUSAL_LM",
     "seq2seq": "SEQ_2_SEQ_LM",
@@ -33,6 +34,8 @@ def lora_config(workload: Workload, model: nn.Module, notes: list[str]) -> Any:
     arguments = dict(lora) if isinstance(lora, Mapping) else {} if lora is True else {"r": lora}
     known = [field.name for field in dataclasses.fields(peft.LoraConfig)]
     for name in arguments:
+        if name in _SHORT_NAMES:
+            raise InvalidInput(f"unknown LoraConfig argument {name!r}; use {_SHORT_NAMES[name]!r}")
         if name not in known:
             raise unknown_name("LoraConfig argument", name, known)
     targets = workload.lora_targets or arguments.get("target_modules")

@@ -94,6 +94,9 @@ class Builder:
         self.profile = dataclasses.replace(
             self.profile, trainable_parameters=count_trainable(model)
         )
+        learning = {p.dtype for p in model.parameters() if p.requires_grad and training(workload)}
+        if torch.float16 in learning and workload.optimizer in ("adamw", "adamw_fused"):
+            self.notes.append("AdamW on fp16 weights often gives NaN; use fp16-mixed, bf16 or LoRA")
         return model.train(training(workload))
 
     def _default(self, **values: Any) -> None:
@@ -133,7 +136,7 @@ class Builder:
             model: Any = function()
             if not isinstance(model, nn.Module):
                 found = type(model).__name__
-                raise InvalidInput(f"{function.__name__}() returned a {found}, not an nn.Module")
+                raise InvalidInput(f"{function.__name__}() must return an nn.Module, not {found}")
             self.config = config_of(model)
             if self.config is not None:
                 self._default(task=_task_of(model, self.config))
@@ -173,6 +176,10 @@ class Builder:
             options["quantization_config"] = quantization_config(workload)
         path = Path(workload.model).expanduser()
         source = str(path.parent if path.is_file() else path) if path.exists() else workload.model
+        if path.exists() and not any(Path(source).glob("*.safetensors")):
+            raise FileNotFoundError(
+                f'{source} has no safetensors weights; load(weights="random") does without them'
+            )
         model: nn.Module = cls.from_pretrained(source, **options)
         if "device_map" not in options:
             self._site.place(model)

@@ -171,8 +171,10 @@ def _read(model: str, file: Path) -> Any:
             )
         raise Undecidable(f"transformers {transformers.__version__} has no model type {kind!r}")
     try:
-        return transformers.CONFIG_MAPPING[kind].from_dict({**values, "_name_or_path": model})
+        config = transformers.AutoConfig.from_pretrained(str(file), trust_remote_code=False)
     except ImportError:
         raise
     except Exception as error:
         raise refuse(f"is not a valid {kind} config: {one_line(error)}") from error
+    config.name_or_path = model
+    return config

@@ -154,22 +154,13 @@ class DryRun:
             return self.builder.workload.inputs is not None
         if self.site.simulated:
             about_tensors = any(word in str(error).lower() for word in ("meta", "cuda", "numpy"))
-            miscalled = isinstance(error, TypeError) and "argument" in str(error)
-            plain = raised_by_user and isinstance(error, _PLAIN_MISTAKES)
-            return (plain or (miscalled and self._miscalled(error))) and not about_tensors
+            wrong_keys = self.builder.workload.inputs is not None and "forward()" in str(error)
+            plain = (raised_by_user or wrong_keys) and isinstance(error, _PLAIN_MISTAKES)
+            return plain and not about_tensors
         ours = self.builder.workload.inputs is None and self.builder.config is not None
         return raised_by_user or (
             kind is ErrorKind.OTHER and not ours and not isinstance(error, OSError)
         )
-
-    def _miscalled(self, error: BaseException) -> bool:
-        """Whether it is one of the user's functions that does not take the arguments it got."""
-        workload = self.builder.workload
-        names = [
-            getattr(f, "__name__", None) for f in (workload.model, workload.inputs, workload.step)
-        ]
-        names += ["forward"] if workload.inputs else []
-        return any(f"{name}()" in str(error) for name in names if name)
 
 
 @contextlib.contextmanager

@@ -45,7 +45,7 @@ def make_batch(workload: Workload, spec: InputSpec | None, device: torch.device)
         if workload.step:
             return {}
         raise InvalidInput(
-            f"fitcheck cannot guess what {spec.name} takes; add inputs=, a function "
+            f"there is no telling what {spec.name} takes; add inputs=, a function "
             "(workload, device) -> dict"
         )
     maker = _Maker(workload, spec, device)

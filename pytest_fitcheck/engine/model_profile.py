@@ -143,7 +143,10 @@ def _modality(model: nn.Module, config: Any) -> str | None:
 
 
 def _setting(config: Any, name: str) -> int | None:
-    value = getattr(config, name, None)
+    try:
+        value = getattr(config, name, None)
+    except Exception:  # a config whose layers differ refuses to give one value for all
+        return None
     return value if isinstance(value, int) and value > 0 else None
 
 

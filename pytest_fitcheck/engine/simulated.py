@@ -48,14 +48,21 @@ def simulate(workload: Workload, device: Device, capacity: int | None, identity:
     runs = _traces_for(workload, device, identity)
     completed = [run for run in runs if run.result.outcome is Outcome.OK]
     if not completed:
-        return runs[0].result
+        alike = all(run.result == runs[0].result for run in runs)  # else a guess may be to blame
+        return (
+            runs[0].result
+            if alike
+            else dataclasses.replace(runs[0].result, outcome=Outcome.UNKNOWN)
+        )
     runtime = runtime_for(device, os.environ)
     memories = [replay(run.trace, runtime, capacity, SIMULATED) for run in completed]
     memory = max(memories, key=lambda candidate: candidate.required_bytes)
     places = ", ".join(list(dict.fromkeys(place for run in runs for place in run.guesses))[:3])
     notes = [*completed[0].result.notes, *runtime.notes]
     if places:
-        notes.append(f"tensor values were assumed at {places}")
+        notes.append(
+            f"tensor values were assumed at {places}; the figures are for the costlier guess"
+        )
     result = dataclasses.replace(completed[0].result, memory=memory, notes=tuple(notes))
     if capacity is None or memory.required_bytes <= capacity:
         return result
@@ -126,8 +133,6 @@ def _trace(workload: Workload, device: Device, *, generous: bool) -> _Traced:
         result = run.result(Outcome.OK, notes=tracer.notes)
     except BaseException as error:
         result = run.failure(error)
-        if tracer.guesses and result.outcome is Outcome.INVALID:  # the guess may be to blame
-            result = dataclasses.replace(result, outcome=Outcome.UNKNOWN)
         ruled_out = isinstance(error, _OBJECTIONS)
     if "compute_dtype" in result.defaults:
         tracer.choose(default_compute_dtype)

@@ -11,6 +11,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..core.device import Device
+from . import private
+from .operators import tensors_in
 from .tracker import Tracker
 
 _STANDARD_DEVIATION = 0.02  # transformers' usual initializer_range
@@ -76,7 +78,11 @@ class Site:
 
     def receive(self, make: Callable[[], Any]) -> Any:
         """The batch that ``make`` builds for the device."""
-        return make()
+        with self.untracked() if self.simulated else contextlib.nullcontext():
+            batch = make()
+        for tensor in tensors_in(private.tree_leaves(batch)):
+            self._noted(tensor)
+        return batch
 
     def warm_up(self, size: int) -> None:
         """``caching_allocator_warmup`` in transformers' ``modeling_utils.py``: one large block."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -43,7 +44,9 @@ def make_optimizer(name: str, model: nn.Module, **options: Any) -> torch.optim.O
 
 def generate(model: Any, batch: Any, new_tokens: int, **options: Any) -> Any:
     """Greedy decoding that no end token cuts short."""
-    options |= {"do_sample": False, "num_beams": 1, "eos_token_id": None, "pad_token_id": 0}
+    options |= {"do_sample": False, "num_beams": 1, "eos_token_id": None}
+    if "force_unique_generate_call" in inspect.signature(model.generate).parameters:
+        options["force_unique_generate_call"] = True  # else Whisper restarts at each timestamp
     return model.generate(**batch, max_new_tokens=new_tokens, **options)
 
 

@@ -21,8 +21,9 @@ _OTHERWISE_IN_PLACE = {"add", "scatter_add", "scatter", "index_add"}
 
 
 class _Storage(weakref.ref):  # type: ignore[type-arg]
-    __slots__ = ("allocation", "key")
+    __slots__ = ("allocation", "category", "key")
     allocation: Allocation | None
+    category: str | None
     key: int
 
 
@@ -53,6 +54,8 @@ class Tracker(private.DispatchMode):
             with self:
                 return info.decomposition(*args, **(kwargs or {}))
         if info.is_view:
+            if info.name == "lift_fresh" and self.holds(args[0]):  # made from Python data
+                self.follow(args[0])
             return func(*args, **kwargs) if kwargs else func(*args)
         result = self.execute(info, args, kwargs or {})
         if info.name in _OTHERWISE_IN_PLACE and self._accumulates(args, result):
@@ -89,7 +92,7 @@ class Tracker(private.DispatchMode):
         known = self._storages.get(key)
         if known is None:
             known = self._storages[key] = _Storage(storage, self._released)
-            known.key, known.allocation = key, None
+            known.key, known.allocation, known.category = key, None, None
             if not self._paused:
                 known.allocation = self.allocate(storage.nbytes())
         elif known.allocation is not None and known.allocation.size != storage.nbytes():
@@ -111,8 +114,10 @@ class Tracker(private.DispatchMode):
 
     def label(self, tensor: torch.Tensor, category: str) -> None:
         known = self._storages.get(private.storage_id(tensor)) if self.holds(tensor) else None
-        if known is not None and known.allocation is not None:
-            known.allocation.category = category
+        if known is not None:
+            known.category = category
+            if known.allocation is not None:
+                known.allocation.category = category
 
     def label_live(self, category: str) -> None:
         for known in list(self._storages.values()):
@@ -172,7 +177,7 @@ class Tracker(private.DispatchMode):
     def _charge(self, known: _Storage) -> None:
         storage = known()
         if known.allocation is None and storage is not None:
-            known.allocation = self.allocate(storage.nbytes())
+            known.allocation = self.allocate(storage.nbytes(), category=known.category)
 
     def _accumulates(self, args: Any, result: torch.Tensor) -> bool:
         old = args[0]

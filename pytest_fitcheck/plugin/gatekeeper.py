@@ -89,7 +89,15 @@ class Gatekeeper:
 
 
 def _cases(ruling: Ruling) -> list[dict[str, Any]]:
-    return [{**case.describe(), "bindings": dict(ruling.marking.bindings)} for case in ruling.cases]
+    marking = ruling.marking
+    return [
+        {
+            **case.describe(),
+            "bindings": dict(marking.bindings),
+            "notes": [*case.notes, *marking.notes],
+        }
+        for case in ruling.cases
+    ]
 
 
 def _skipped_by_unittest(item: pytest.Item) -> bool:

@@ -27,6 +27,7 @@ class Marking:
     workload: Workload
     bindings: Mapping[str, str]
     """The parametrized argument that supplies each of these fields."""
+    notes: tuple[str, ...] = ()
 
 
 def read_marks(item: pytest.Item) -> Marking | None:
@@ -43,18 +44,20 @@ def read_marks(item: pytest.Item) -> Marking | None:
         links = {k: v for k, v in links.items() if k not in given} | named
 
     arguments = _arguments(item)
-    bindings = {}
+    bindings, notes = {}, []
     for field in (*_USUAL_NAMES, *links):
         name = links[field] if field in links else _usual_name(field, arguments)
         if name is not None and field not in fields:
             fields[field] = _bound_value(field, name, arguments)
             bindings[field] = name
+        elif name in arguments and field not in bindings:
+            notes.append(f"a mark sets {field}, so the argument {name!r} is not what was checked")
     model = fields.get("model")
     if isinstance(model, str | Path) and model and (item.config.rootpath / model).exists():
         fields["model"] = (
             model if Path.cwd() == item.config.rootpath else item.config.rootpath / model
         )
-    return Marking(Workload.from_fields(fields), bindings)
+    return Marking(Workload.from_fields(fields), bindings, tuple(notes))
 
 
 def wide_fields(item: pytest.Item, marking: Marking) -> set[str]:
@@ -138,7 +141,9 @@ def _bound_value(field: str, name: str, arguments: Mapping[str, Any]) -> Any:
             raise InvalidInput(
                 f"params binds {field} to {name!r}, but the test is not parametrized"
             )
-        raise unknown_name(f"argument for {field}", name, arguments)
+        raise InvalidInput(
+            f"params binds {field} to an {unknown_name('argument', name, arguments)}"
+        )
     value = arguments[name]
     try:
         return value if value is None else (PARSERS[field](field, value), value)[1]

@@ -28,7 +28,7 @@ def encode_workload(workload: Workload) -> dict[str, Any]:
     if is_config(model):
         data["model"] = {
             "class": _reference(type(model), "the config's class"),
-            "config": json.loads(model.to_json_string(use_diff=False)),
+            "config": json.loads(json.dumps(model.to_dict(), default=str)),
             "attention": getattr(model, "_attn_implementation", None),
         }
     elif isinstance(model, str) and Path(model).expanduser().exists():

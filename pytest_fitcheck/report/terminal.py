@@ -64,7 +64,7 @@ def summary(cases: Sequence[Case], width: int, *, everything: bool) -> Iterator[
     groups: dict[Any, list[Case]] = {}
     for case in cases:
         if case["verdict"] != Verdict.FITS or any(a["tight"] for a in case["attempts"][:1]):
-            key = case["verdict"], case["reason"], case["target"], str(_attempt_rows(case))
+            key = case["verdict"], case["reason"], str(_attempt_rows(case))
             groups.setdefault(key, []).append(case)
     ordered = sorted(groups.values(), key=lambda group: group[0]["verdict"] == Verdict.FITS)
     for group in ordered if everything else ordered[:_MAX_DETAILS]:
@@ -72,7 +72,7 @@ def summary(cases: Sequence[Case], width: int, *, everything: bool) -> Iterator[
     yield "", None
     if len(groups) > _MAX_DETAILS and not everything:
         yield (
-            f"{count(len(groups) - _MAX_DETAILS, 'reason')} not shown; -v shows all",
+            f"{count(len(groups) - _MAX_DETAILS, 'reason')} left out; -v shows all",
             None,
         )
     notes = Counter(note for case in cases for note in case["notes"])
@@ -127,7 +127,7 @@ def _case_table(cases: Sequence[Case], width: int) -> Iterator[Line]:
 
 
 def _details(group: Sequence[Case], width: int, everything: bool) -> Iterator[Line]:
-    first = group[0]
+    first, group = group[0], list({case["nodeid"]: case for case in group}.values())
     colour = _COLOURS.get(first["verdict"])
     yield "", None
     for case in group if everything else group[:_MAX_NAMES]:
@@ -160,11 +160,11 @@ def _attempt_rows(case: Case) -> list[list[str]]:
         workload, lora = attempt["workload"], attempt["workload"]["lora"]
         rank = lora.get("r", 8) if isinstance(lora, dict) else 8 if lora is True else lora
         accumulation = f"x{workload['grad_accum']}" if workload["grad_accum"] > 1 else ""
-        need = _need(attempt) + ("" if uniform else f" {(attempt['required_source'] or '')[:3]}")
+        need = _need(attempt) + ("" if uniform else f" {attempt['required_source'] or ''}")
         rows.append(
             [
                 workload["precision"] or "own",
-                str(workload["seq_len"] or "-"),
+                str(workload["seq_len"] or "-") if attempt["takes_tokens"] else "-",
                 f"{workload['batch_size']}{accumulation}",
                 f"r={rank}" if lora else "no",
                 "yes" if workload["gradient_checkpointing"] else "no",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from .tracer import Tracer
 
 _TRACED_IN_FULL = 32
 _STAGES = 8
-_STEPS_PER_STAGE = 3
+_STEPS_PER_STAGE = 4
 
 
 def generate(tracer: Tracer, model: nn.Module, batch: Any, new_tokens: int) -> None:
@@ -30,16 +31,23 @@ def generate(tracer: Tracer, model: nn.Module, batch: Any, new_tokens: int) -> N
     steps.generate(model, batch, _STEPS_PER_STAGE)
     for stage in range(1, _STAGES + 1):
         done = new_tokens * stage // _STAGES - _STEPS_PER_STAGE
-        with contextlib.ExitStack() as prompt:
-            prompt.enter_context(tracer.paused(keep_survivors=True))
-
-            def end_of_prompt(ids: Any, scores: Any, prompt: Any = prompt) -> Any:
-                prompt.close()
-                return scores
-
+        with tracer.paused():
             longer = _continued(batch, done, decoder)
-            steps.generate(model, longer, _STEPS_PER_STAGE, logits_processor=[end_of_prompt])
-            del longer
+        _trace_after_prompt(tracer, model, longer)
+
+
+def _trace_after_prompt(tracer: Tracer, model: nn.Module, batch: Any) -> None:
+    """Counting starts one token late, when the prompt's logits are gone and a window is trimmed."""
+    tokens = itertools.count(1)
+    with contextlib.ExitStack() as uncounted:
+        uncounted.enter_context(tracer.paused(keep_survivors=True))
+
+        def on_token(ids: Any, scores: Any) -> Any:
+            if next(tokens) == 2:
+                uncounted.close()
+            return scores
+
+        steps.generate(model, batch, _STEPS_PER_STAGE, logits_processor=[on_token])
 
 
 def _continued(batch: Any, done: int, decoder: bool) -> dict[str, Any]:

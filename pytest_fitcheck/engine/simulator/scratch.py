@@ -21,6 +21,8 @@ class Scratch(NamedTuple):
     blas: bool = False
     """The kernel takes the thread's cuBLAS handle, and with it a workspace."""
     note: str = ""
+    backwards: bool = False
+    """It allocates its results last to first."""
 
 
 NONE = Scratch()
@@ -122,6 +124,12 @@ def _convolution(first: torch.Tensor, *_: Any) -> Scratch:
     channels_last = first.dim() == 4 and first.is_contiguous(memory_format=torch.channels_last)
     note = "cuDNN's convolution workspaces are not counted"
     return Scratch(before=() if channels_last else _contiguous(first), note=note)
+
+
+@_rule("bitsandbytes::quantize_4bit", "bitsandbytes::quantize_blockwise")
+def _quantize(*_: Any) -> Scratch:
+    """bitsandbytes ``backends/cuda/ops.py``: the scales come before the packed values."""
+    return Scratch(backwards=True)
 
 
 @_rule("bitsandbytes::gemm_4bit")

@@ -33,9 +33,22 @@ def _histogram(source: torch.Tensor, bins: int = 100, *_: Any) -> Any:
     return source.new_empty(bins)
 
 
+def _ctc_gradient(gradient: torch.Tensor, log_probabilities: torch.Tensor, *_: Any) -> Any:
+    return log_probabilities.new_empty(log_probabilities.shape)
+
+
+def require_one_dtype(name: str, args: Any) -> None:
+    """Meta kernels let through mixed dtypes that the real products refuse."""
+    if name in ("mm", "addmm", "bmm", "baddbmm", "convolution"):
+        dtypes = {str(tensor.dtype) for tensor in args if isinstance(tensor, torch.Tensor)}
+        if len(dtypes) > 1:
+            raise RuntimeError(f"the operands of {name} are {' and '.join(sorted(dtypes))}")
+
+
 SHAPES: dict[str, Callable[..., Any]] = {
     "bitsandbytes::int8_vectorwise_quant": _int8_rows,
     "bitsandbytes::int8_mixed_scaled_mm": _int8_mixed_product,
     "_grouped_mm": _grouped_product,
+    "_ctc_loss_backward": _ctc_gradient,
     "histc": _histogram,
 }

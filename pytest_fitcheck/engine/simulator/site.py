@@ -17,7 +17,6 @@ from ...core.trace import WARMUP
 from .. import private
 from ..build import outline
 from ..config import load_config, stored_quantization
-from ..operators import tensors_in
 from ..quantize import quantize
 from ..site import Site, tensors_in_move_order
 from .tracer import Tracer
@@ -63,13 +62,6 @@ class SimulatedSite(Site):
                 model.to(self.device)
         for tensor in tensors_in_move_order(model):
             self.fetch(tensor, weight=isinstance(tensor, nn.Parameter))
-
-    def receive(self, make: Callable[[], Any]) -> Any:
-        with self.untracked():
-            batch = make()
-        for tensor in tensors_in(private.tree_leaves(batch)):
-            self.tracker.charge(tensor)
-        return batch
 
     def warm_up(self, size: int) -> None:
         if self.hardware.kind in ("cuda", "rocm", "xpu"):

@@ -16,6 +16,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from ...core.device import Device
 from ...core.errors import Unsupported
 from .. import private
+from ..operators import map_tensors
 from .attention import fused_attention
 from .tracer import Tracer
 
@@ -33,7 +34,13 @@ def stand_ins(tracer: Tracer) -> Iterator[None]:
             stack.enter_context(mock.patch.object(owner, name, replacement))
         ALL_ATTENTION_FUNCTIONS[_FLASH] = _flash_forward
         stack.callback(ALL_ATTENTION_FUNCTIONS.__delitem__, _FLASH)
+        stack.callback(_drop_quantization_tables)
         yield
+
+
+def _drop_quantization_tables() -> None:
+    """bitsandbytes keeps them on the first device that used them, and a real run may follow."""
+    getattr(sys.modules.get("bitsandbytes.functional"), "name2qmap", {}).clear()
 
 
 def _moves(tracer: Tracer) -> list[Patch]:
@@ -67,7 +74,7 @@ def _moves(tracer: Tracer) -> list[Patch]:
         (
             torch.Tensor,
             "__format__",
-            lambda self, spec: format(self.item(), spec) if spec else str(self),
+            lambda self, spec: str(self) if self.dim() else format(self.item(), spec),
         ),
     ]
 
@@ -80,7 +87,7 @@ def _literals() -> list[Patch]:
             if isinstance(data, torch.Tensor):
                 return make(data, *args, **kwargs).to(device)
             learns = kwargs.pop("requires_grad", False)
-            tensor = make(data, *args, device="cpu", **kwargs)
+            tensor = make(map_tensors(_literal, data), *args, device="cpu", **kwargs)
             return tensor.to(torch.empty(0).device if device is None else device).requires_grad_(
                 learns
             )
@@ -95,10 +102,16 @@ def _literals() -> list[Patch]:
         return tensor(data, **{"dtype": self.dtype, "device": self.device, **kwargs})
 
     return [
+        # It only warns, and indexes with a list, which cannot be given values.
+        (transformers.PreTrainedModel, "warn_if_padding_and_no_attention_mask", lambda *args: None),
         (torch, "tensor", tensor),
         (torch, "as_tensor", through_host(torch.as_tensor)),
         (torch.Tensor, "new_tensor", new_tensor),
     ]
+
+
+def _literal(tensor: torch.Tensor) -> Any:
+    return tensor.tolist() if tensor.is_meta else tensor
 
 
 def _capability(device: Device) -> tuple[int, int] | None:

@@ -24,7 +24,7 @@ from ..operators import (
 )
 from ..tracker import Tracker
 from . import scratch
-from .shapes import SHAPES
+from .shapes import SHAPES, require_one_dtype
 from .values import Values, is_small
 
 _T = TypeVar("_T")
@@ -100,7 +100,7 @@ class Tracer(Tracker):
         busy = extra is not scratch.NONE and not self._paused
         held = [self.scratch(size) for size in extra.before] if busy else []
         result = blank(layout)
-        for tensor in tensors_in(result):
+        for tensor in tensors_in(result)[:: -1 if extra.backwards else 1]:
             self.follow(tensor)
         if busy:
             held += [self.scratch(size) for size in extra.after]
@@ -117,6 +117,7 @@ class Tracer(Tracker):
         if plan is None:
             if len(self.trace.events) > _MAX_EVENTS:
                 raise Undecidable(f"the step makes over {_MAX_EVENTS // 2:,} allocations")
+            require_one_dtype(info.name, args)
             given = self._all_meta(args)
             if info.name in SHAPES:
                 layout = map_tensors(layout_of, SHAPES[info.name](*given))

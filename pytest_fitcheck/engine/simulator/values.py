@@ -191,4 +191,4 @@ def _caller() -> str:
     frame = sys._getframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_INFRASTRUCTURE):
         frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+    return f"{'/'.join(Path(frame.f_code.co_filename).parts[-2:])}:{frame.f_lineno}"
