@@ -27,7 +27,7 @@ TYPES = {
     "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     "image-classification": modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
 }
-_TOO_LARGE_TO_TRY = 15 * 10**9
+_TOO_LARGE_TO_TRY = 8 * 10**9
 
 
 def plain_failure(name: str, task: str) -> str | None:

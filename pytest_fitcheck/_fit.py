@@ -63,9 +63,7 @@ class Fit:
 
     def __repr__(self) -> str:
         described = self._workload.describe()
-        given = [
-            f"{k}={v!r}" for k, v in described.items() if getattr(self._workload, k) != DEFAULTS[k]
-        ]
+        given = [f"{k}={v!r}" for k, v in described.items() if v != DEFAULTS[k]]
         return f"Fit({', '.join(given)})"
 
     @property

@@ -85,7 +85,11 @@ DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.f
 def changes(before: Workload, after: Workload) -> dict[str, Any]:
     """The fields of ``after`` that differ from ``before``."""
     old = vars(before)
-    return {name: value for name, value in vars(after).items() if value != old[name]}
+    return {
+        name: value
+        for name, value in vars(after).items()
+        if value is not old[name] and value != old[name]
+    }
 
 
 def spell(fields: Mapping[str, Any]) -> str:

@@ -26,8 +26,21 @@ from ..core.workload import (
     training,
 )
 from . import adapters
-from .config import load_config, model_class, offered_classes, own_precision, stored_quantization
-from .model_profile import checkpointing_switch, config_of, count_trainable, profile_modules
+from .config import (
+    load_config,
+    model_class,
+    offered_classes,
+    own_precision,
+    stored_quantization,
+    text_config,
+)
+from .model_profile import (
+    checkpointing_switch,
+    config_of,
+    count_trainable,
+    profile_modules,
+    unwrapped,
+)
 from .quantize import quantization_config, quantize
 from .site import Site
 
@@ -117,6 +130,8 @@ class Builder:
         cls, task = model_class(config, self.workload.task)
         own = own_precision(config)
         self._stored = stored_quantization(config)
+        if cls.config_class is type(text_config(config)):  # the language model of a larger one
+            self.config = config = text_config(config)
         self._default(task=task)
         self._default_precision(own)
         if task == "causal-lm" and getattr(config, "is_decoder", None) is False:
@@ -252,8 +267,7 @@ def _is_quantized(model: nn.Module) -> bool:
 
 
 def _task_of(model: nn.Module, config: Any) -> str | None:
-    inner = getattr(model, "get_base_model", lambda: model)()  # peft wraps it
-    classes = {base.__name__ for base in type(inner).__mro__}
+    classes = {base.__name__ for base in type(unwrapped(model)).__mro__}
     return next((t for t, names in offered_classes(config).items() if classes & set(names)), None)
 
 

@@ -13,7 +13,7 @@ from ..core.workload import Workload, training
 from . import private
 from .build import weight_dtype
 from .config import text_config
-from .model_profile import config_of
+from .model_profile import config_of, unwrapped
 from .pictures import add_picture
 
 _AUDIO_SAMPLES = 16_000 * 10  # ten seconds at the usual rate
@@ -25,7 +25,7 @@ class InputSpec:
     """What is needed to make inputs for a model, without keeping the model alive."""
 
     def __init__(self, model: nn.Module) -> None:
-        inner = getattr(model, "get_base_model", lambda: model)()  # peft wraps it
+        inner = unwrapped(model)
         self.config = config_of(inner)
         self.main = str(getattr(inner, "main_input_name", "input_ids"))
         self.arguments = set(inspect.signature(inner.forward).parameters)

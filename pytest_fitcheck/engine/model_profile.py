@@ -60,6 +60,11 @@ def config_of(model: nn.Module) -> Any:
     return config if is_config(config) else None
 
 
+def unwrapped(model: Any) -> Any:
+    """The model inside peft's wrapper."""
+    return getattr(model, "get_base_model", lambda: model)()
+
+
 def count_trainable(model: nn.Module) -> int:
     return sum(_count(parameter) for parameter in model.parameters() if parameter.requires_grad)
 

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import GenerationMixin
 
 from ..core.errors import InvalidInput
 from ..core.workload import Workload, training
 from . import private
 from .inputs import InputSpec
 from .libraries import require
+from .model_profile import unwrapped
 
 _LEARNING_RATE = 1e-4
 
@@ -45,8 +47,11 @@ def make_optimizer(name: str, model: nn.Module, **options: Any) -> torch.optim.O
 def generate(model: Any, batch: Any, new_tokens: int, **options: Any) -> Any:
     """Greedy decoding that no end token cuts short."""
     options |= {"do_sample": False, "num_beams": 1, "eos_token_id": None}
-    if "force_unique_generate_call" in inspect.signature(model.generate).parameters:
-        options["force_unique_generate_call"] = True  # else Whisper restarts at each timestamp
+    if "return_timestamps" in inspect.signature(unwrapped(model).generate).parameters:
+        # Whisper's own method starts over at each timestamp that random weights happen to give.
+        return GenerationMixin.generate(
+            unwrapped(model), **batch, max_new_tokens=new_tokens, **options
+        )
     return model.generate(**batch, max_new_tokens=new_tokens, **options)
 
 
