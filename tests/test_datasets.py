@@ -141,6 +141,10 @@ def test_plain_text_has_a_sample_per_line(profile):
     assert (found.avg_tokens, found.p95_tokens, found.max_tokens) == (50.5, 95, 100)
 
 
+def test_a_trailing_delimiter_adds_no_field(profile):
+    assert profile("a.csv", "id,review,\n1,efg ijkl,\n").max_tokens == 2
+
+
 def test_text_field(profile):
     text = "Title,Body\nA b,efghijkl\n"
     assert profile("a.csv", text, text_field="BODY").max_tokens == 2
@@ -157,6 +161,8 @@ def test_text_field(profile):
         ("a.jsonl", '{"text": "a", "Text": "b"}', "line 1: two fields are named 'text'"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: .* half of a character"),
         ("a.jsonl", '{"question": "a b", "answers": {"a": 1}}', "name it with text_field"),
+        ("a.jsonl", jsonl({"input": "a", "output": "b"}, *ROWS), "line 2: .* has 'instruction'"),
+        ("a.jsonl", jsonl({"instruction": "a b"}, *ROWS), "line 2: .*the first record lacks"),
         ("a.jsonl", "", "has no samples"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "line 3: .*the file ends early"),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), r"several arrays \(train, test\)"),

@@ -72,13 +72,16 @@ def recognise(first: Fields, text_field: str | None) -> tuple[str, Reader]:
     )
     if prompts and len(answers) == 1 and (not texts or prompts[0] in ("instruction", "prompt")):
         turns = _turns(first[prompts[0]]) is not None
-        return "chat" if turns else "alpaca", functools.partial(_pair, prompts[0], answers[0])
+        read: Reader = functools.partial(_pair, prompts[0], answers[0])
+        preferred = frozenset(_PROMPTS[: _PROMPTS.index(prompts[0])])
+        return "chat" if turns else "alpaca", _without(preferred, read)
     if len(texts) == 1 and not prompts and not answers:
         return _one_field(first, texts[0])
     rest = [name for name, value in first.items() if not _is_number_or_flag(value)]
     # In a table without a header the names are sentences, and the first row would be lost.
-    if len(rest) == 1 and rest[0].isidentifier() and " " in str(first[rest[0]] or ""):
-        return _one_field(first, rest[0])
+    if len(rest) == 1 and rest[0].isidentifier() and len(str(first[rest[0]]).split()) > 1:
+        record_format, read = _one_field(first, rest[0])
+        return record_format, _without(FIELDS - first.keys(), read)
     names = ", ".join(f"{name!r:.40}" for name in first) or "no fields"
     raise InvalidInput(
         f"cannot tell which field holds the text (found {names}); name it with text_field"
@@ -93,6 +96,17 @@ def _names(keys: tuple[Any, ...]) -> tuple[str, ...] | None:
         twice = next(name for name in names if names.count(name) > 1)
         raise InvalidInput(f"two fields are named {twice!r}, letter case aside; rename one")
     return None if names == keys else names
+
+
+def _without(names: frozenset[str], read: Reader) -> Reader:
+    """Refuses fields that show the first record to be incomplete, as they would go uncounted."""
+
+    def checked(fields: Fields) -> list[Side]:
+        if found := names.intersection(fields):
+            raise InvalidInput(f"the record has {min(found)!r}, which the first record lacks")
+        return read(fields)
+
+    return checked
 
 
 def _is_number_or_flag(value: Any) -> bool:

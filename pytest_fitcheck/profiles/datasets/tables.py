@@ -77,7 +77,14 @@ def _records(
             counts = f"the header on line {start} has {width} cells, and this row {len(cells)}"
             advice = _QUOTING if len(cells) > width else "complete the row or remove it"
             raise fault(path, line, f"{counts}; {advice}")
-        yield line, dict(zip(names, cells, strict=False))
+        yield (
+            line,
+            {
+                name: cell
+                for name, named, cell in zip(names, header, cells, strict=False)
+                if named or cell
+            },
+        )
 
 
 def _rows(path: Path, encoding: str, delimiter: str) -> Iterator[_Row]:
