@@ -72,7 +72,7 @@ def main(only: list[str]) -> None:
         for name in (name for name in names if not only or name in only):
             try:
                 config = transformers.AutoConfig.for_model(name)
-                workload = Workload(config, task=task, mode="train", seq_len=32)
+                workload = Workload(config, task=task, mode="train", batch_size=2, seq_len=32)
                 result = checker.probe(workload, target)
                 cause = None if result.outcome in ("ok", "oom") else result.message
             except Exception as error:

@@ -25,12 +25,12 @@ def test_lora(model, precision, fit):
     adapters = [weight for name, weight in net.named_parameters() if "lora_B" in name]
     assert not any(weight.any() for weight in adapters)
 
-    parts = ids.to(fit.device).split(fit.batch_size)
+    parts = list(fit.split({"input_ids": ids.to(fit.device), "labels": ids.to(fit.device)}))
     assert len(parts) == fit.grad_accum
-    for part in parts:
-        loss = net(input_ids=part, labels=part, use_cache=False).loss
+    for part, weight in parts:
+        loss = net(**part, use_cache=False).loss
         assert 0 < loss < 8  # random weights would give over 10
-        (loss / fit.grad_accum).backward()
+        (loss * weight).backward()
     optimizer.step()
 
     assert all(weight.any() and weight.isfinite().all() for weight in adapters)

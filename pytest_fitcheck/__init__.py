@@ -10,25 +10,31 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._api import check as check
+    from ._api import find_batch_size as find_batch_size
     from ._api import load as load
     from ._api import profile_hardware as profile_hardware
     from ._api import profile_model as profile_model
+    from ._datasets import profile_dataset as profile_dataset
     from ._fit import Fit as Fit
     from .core.decision import Decision as Decision
     from .core.device import Hardware as Hardware
     from .core.error_kinds import classify_error as classify_error
+    from .core.errors import DoesNotFit as DoesNotFit
     from .core.errors import FitcheckError as FitcheckError
     from .core.workload import Workload as Workload
 
 _HOMES = {
     "Decision": ".core.decision",
+    "DoesNotFit": ".core.errors",
     "Fit": "._fit",
     "FitcheckError": ".core.errors",
     "Hardware": ".core.device",
     "Workload": ".core.workload",
     "check": "._api",
     "classify_error": ".core.error_kinds",
+    "find_batch_size": "._api",
     "load": "._api",
+    "profile_dataset": "._datasets",
     "profile_hardware": "._api",
     "profile_model": "._api",
 }

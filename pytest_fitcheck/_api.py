@@ -6,18 +6,21 @@ import atexit
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ._checker import PROBES, Checker, CheckerSettings
 from ._fit import Fit
+from .core.batch_search import MAX_BATCH, BatchPlan, candidates, search_callable
+from .core.decide import finding
 from .core.decision import Decision
 from .core.device import Hardware, Target
-from .core.errors import InvalidInput, Undecidable, Unsupported, unknown_name
+from .core.errors import DoesNotFit, InvalidInput, Undecidable, Unsupported, unknown_name
+from .core.ladder import Limits
 from .core.permissions import Permissions
 from .core.result import ModelProfile, Outcome, Result
 from .core.units import parse_size
-from .core.workload import Workload
+from .core.workload import Workload, open_sizes
 from .probe.client import Worker
 from .probe.prober import host_worker
 
@@ -41,15 +44,75 @@ def check(
     ``memory`` caps its capacity.
     """
     _require_workload(workload)
-    with _checker(memory, probe, timeout) as checker:
+    with _checker(memory, probe, timeout=timeout) as checker:
         leave = Permissions("safe" if workload.heal is None else workload.heal)
         return checker.decide(workload, _target(checker, target), leave)
+
+
+def find_batch_size(
+    subject: Workload | Callable[[int], object],
+    *,
+    minimum: int = 1,
+    maximum: int = MAX_BATCH,
+    margin: float | None = None,
+    effective_batch: int | None = None,
+    target: str | None = None,
+    memory: int | str | None = None,
+    probe: str = "auto",
+) -> BatchPlan:
+    """The largest batch that fits, for a workload or for a callable that takes a batch size.
+
+    ``margin`` is the share of the capacity that a workload leaves free (default 0.1), or the
+    share taken off a callable's largest batch (default 0). With ``effective_batch``, batch times
+    accumulation equals it exactly. Only running out of memory shrinks the batch: any other error
+    is raised, and so is ``DoesNotFit`` if even the minimum is too large.
+    """
+    sizes = candidates(minimum, maximum, effective_batch)
+    if margin is not None and not (isinstance(margin, int | float) and 0 <= margin < 1):
+        raise InvalidInput(f"margin must be from 0 to under 1, not {margin!r}")
+    accumulation, detail = 1, ""
+    if callable(subject):
+        if target or memory:
+            raise InvalidInput("a callable runs here and now; target and memory need a Workload")
+        size, tried = search_callable(subject, sizes, margin or 0)
+    else:
+        _require_workload(subject)
+        limits = Limits() if margin is None else Limits(headroom=margin)
+        with _checker(memory, probe, limits=limits) as checker:
+            workload, last = checker.settle_length(subject)
+            if last.outcome is not Outcome.OK:
+                raise _as_error(last)
+            place = _target(checker, target)
+            size, attempts = checker.search_batch(workload, place, sizes, effective_batch)
+        last, tried = attempts[-1].result, [attempt.workload.batch_size for attempt in attempts]
+        if last.outcome not in (Outcome.OK, Outcome.OOM):
+            raise _as_error(last)
+        accumulation, detail = subject.grad_accum, f": it {finding(last, place)}"
+        detail += f", and the margin is {limits.headroom:.0%}" if attempts[-1].tight else ""
+    if size is None:
+        raise DoesNotFit(f"even a batch of {sizes[0]} does not fit{detail}")
+    accumulation = effective_batch // size if effective_batch else accumulation
+    return BatchPlan(size, accumulation, size * accumulation, tuple(tried))
+
+
+def with_numbers(workload: Workload) -> Workload:
+    """The workload with ``"max"`` and ``"p95"`` worked out for this machine, and nothing healed."""
+    if not open_sizes(workload):
+        return workload
+    with _checker() as checker:
+        workload, lengths = checker.settle_length(workload)
+        if lengths.outcome is not Outcome.OK:
+            raise _as_error(lengths)
+        if workload.batch_size != "max":
+            return workload
+        size, _ = checker.search_batch(workload, checker.local_target(), range(1, MAX_BATCH + 1))
+    return workload.replace(batch_size=size or 1)
 
 
 def load(workload: Workload, *, weights: str = "pretrained") -> nn.Module:
     """Build a workload's model on this machine, as ``fit.load()`` does, without checking it."""
     _require_workload(workload)
-    model: nn.Module = Fit(workload).load(weights=weights)
+    model: nn.Module = Fit(with_numbers(workload.replace(batch_size=1))).load(weights=weights)
     return model
 
 
@@ -78,13 +141,14 @@ def _shared_worker() -> Worker:
 
 
 @contextlib.contextmanager
-def _checker(memory: Any = None, probe: str = "auto", timeout: float = 300.0) -> Iterator[Checker]:
+def _checker(memory: Any = None, probe: str = "auto", **settings: Any) -> Iterator[Checker]:
     if probe not in PROBES:
         raise unknown_name("probe", probe, PROBES)
     cap = None if memory is None else parse_size(memory)
-    settings = CheckerSettings(probe=probe, cap_bytes=cap, timeout=timeout)
     with _ONE_AT_A_TIME:
-        checker = Checker(settings, worker=_shared_worker())
+        checker = Checker(
+            CheckerSettings(probe=probe, cap_bytes=cap, **settings), worker=_shared_worker()
+        )
         try:
             yield checker
         finally:

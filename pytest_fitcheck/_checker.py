@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import time
@@ -9,8 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from .core.batch_search import MAX_BATCH, search_workload
 from .core.decide import decide
-from .core.decision import Decision
+from .core.decision import Attempt, Decision
 from .core.device import Device, Hardware, Target
 from .core.errors import FitcheckError, InvalidInput, Unsupported
 from .core.ladder import Limits
@@ -18,7 +20,7 @@ from .core.permissions import Permissions
 from .core.result import DECLARED, Memory, Outcome, Result
 from .core.support import require_support
 from .core.units import MIB
-from .core.workload import Workload, require_trainable
+from .core.workload import Workload, changes, open_sizes, require_trainable
 from .probe.cache import Cache
 from .probe.client import Worker
 from .probe.prober import Prober, Progress
@@ -76,26 +78,83 @@ class Checker:
         target = parse_target(name, catalogue(self.settings.cards))
         return dataclasses.replace(target, cap_bytes=self.settings.cap_bytes)
 
-    def decide(self, workload: Workload, target: Target, leave: Permissions) -> Decision:
-        if workload.device == "cpu":  # every machine with a card has a CPU too
-            target = dataclasses.replace(self.local_target("cpu"), label=target.label)
+    def decide(
+        self, workload: Workload, target: Target, leave: Permissions, *, max_batch: int = MAX_BATCH
+    ) -> Decision:
+        """``max_batch`` bounds the search for ``batch_size="max"``."""
+        target = self._serving(workload, target)
+        words = open_sizes(workload)
         try:
-            return decide(
-                workload,
-                target,
-                lambda candidate: self.probe(candidate, target),
-                leave=leave,
-                limits=self.settings.limits,
-                explore=lambda candidate: self.probe(candidate, target, "simulate"),
+            workload, lengths = self.settle_length(workload)
+            probe = functools.partial(self.probe, target=target)
+            searched: list[Attempt] = []
+            if lengths.outcome is not Outcome.OK:
+                probe = functools.partial(_always, lengths)
+            if workload.batch_size == "max":
+                sizes = range(1, (max_batch if lengths.outcome is Outcome.OK else 1) + 1)
+                size, searched = self.search_batch(workload, target, sizes)
+                workload = workload.replace(batch_size=size or 1)
+            explore = functools.partial(self.probe, target=target, how="simulate")
+            decision = decide(
+                workload, target, probe, leave=leave, limits=self.settings.limits, explore=explore
             )
         finally:
             self.release_card()
+        if not words:
+            return decision
+        others = [attempt for attempt in searched if changes(attempt.workload, workload)]
+        found = [f"the largest batch is {workload.batch_size}"] if searched and size else []
+        return dataclasses.replace(
+            decision,
+            reason="; ".join([decision.reason, *found]),
+            requested=decision.requested.replace(**words),
+            cached=lengths.cached and all(a.result.cached for a in searched or decision.attempts),
+            attempts=(*others, *decision.attempts),
+            notes=(*lengths.notes, *decision.notes),
+        )
+
+    def settle_length(self, workload: Workload) -> tuple[Workload, Result]:
+        """The workload with a number, or else nothing, in place of a word in ``seq_len``."""
+        if "seq_len" not in open_sizes(workload):
+            return workload, Result(outcome=Outcome.OK, source=DECLARED, cached=True)
+        names = ("model", "task", "dataset", "text_field", "seq_len")
+        essentials = Workload(**{name: getattr(workload, name) for name in names})
+        try:
+            result = self.prober.dataset_length(essentials, self.local_target("cpu"))
+        except InvalidInput as error:
+            result = refusal(error)
+        length = result.defaults["seq_len"] if result.outcome is Outcome.OK else None
+        return workload.replace(seq_len=length), result
+
+    def search_batch(
+        self, workload: Workload, target: Target, sizes: Sequence[int], effective: int | None = None
+    ) -> tuple[int | None, list[Attempt]]:
+        """Predict the largest of ``sizes`` that leaves the headroom free, then confirm it."""
+        target = self._serving(workload, target)
+        budget = self.settings.limits.budget(target.capacity_bytes)
+
+        def at(size: int) -> Workload:
+            accumulation = effective // size if effective else workload.grad_accum
+            return workload.replace(batch_size=size, grad_accum=accumulation)
+
+        guess = None
+        if workload.model is None:
+            sizes = sizes[:1]
+        elif budget is not None and len(sizes) > 2:
+            with contextlib.suppress(FitcheckError):  # the first attempt reports it
+                require_support(at(sizes[0]), target, self._versions)
+                largest = at(sizes[0]).replace(batch_size=sizes[-1])
+                guess = self.prober.predict_batch(largest, target, budget)
+        probe = functools.partial(self.probe, target=target)
+        return search_workload(at, sizes, probe, budget, guess)
 
     def probe(self, workload: Workload, target: Target, how: str | None = None) -> Result:
         """One attempt. Cards that this machine lacks are always simulated."""
         capacity = target.capacity_bytes
         try:
             require_trainable(workload)
+            if workload.dataset and not Path(workload.dataset).expanduser().is_file():
+                raise InvalidInput(f"dataset {workload.dataset} is not a file")
             require_support(workload, target, self._versions)
             declared = _declared(workload, capacity)
             if workload.model is None or declared.outcome is Outcome.OOM:
@@ -131,6 +190,12 @@ class Checker:
         names = ("peft", "bitsandbytes", "flash_attn", "kernels")
         return {name: hardware.installed_version(name) for name in names}
 
+    def _serving(self, workload: Workload, target: Target) -> Target:
+        """Every machine with a card has a CPU too."""
+        if workload.device != "cpu":
+            return target
+        return dataclasses.replace(self.local_target("cpu"), label=target.label)
+
     def _dry_run(self, workload: Workload, target: Target, how: str) -> Result:
         simulate = functools.partial(self.prober.simulate, workload, target)
         if how == "simulate" or (how == "auto" and target.device.kind == "cpu"):
@@ -157,6 +222,10 @@ def refusal(error: FitcheckError) -> Result:
     """The result for a workload that was turned down without a dry run."""
     outcome = Outcome.UNSUPPORTED if isinstance(error, Unsupported) else Outcome.INVALID
     return Result(outcome=outcome, source=DECLARED, message=str(error), fix=error.fix)
+
+
+def _always(result: Result, workload: Workload) -> Result:
+    return result
 
 
 def _declared(workload: Workload, capacity: int | None) -> Result:

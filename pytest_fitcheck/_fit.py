@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from .core.device import Device
@@ -115,6 +116,20 @@ class Fit:
         self._survey()
         return make_batch(self._workload, self._inputs, self.device)
 
+    def split(self, batch: Any, *, shifted: bool | None = None) -> Iterator[tuple[Any, float]]:
+        """Micro-batches of a whole batch, each with the weight to multiply its mean loss by.
+
+        A part weighs as much as its share of the labels, so the summed gradients equal those of
+        the whole batch however it is padded. ``shifted`` says that the first label of a row is
+        never predicted; by default, that follows from ``task``.
+        """
+        from .engine.splitting import split_batch
+
+        self._read.update(("batch_size", "grad_accum"))
+        if shifted is None:
+            shifted = self.task in ("causal-lm", "image-text-to-text")
+        return split_batch(batch, self._workload.batch_size, shifted=shifted)
+
     def optimizer(self, model: torch.nn.Module, **options: Any) -> torch.optim.Optimizer:
         """The mark's optimizer over the trainable parameters, with ``options`` such as ``lr``."""
         from .engine.steps import make_optimizer
@@ -142,3 +157,8 @@ class Fit:
             self._workload = builder.workload
         elif self._workload.seq_len is None:
             self._workload = self._workload.replace(seq_len=DEFAULT_SEQ_LEN)
+
+
+def fields_read(fit: Fit) -> frozenset[str]:
+    """The fields that a test has read, directly or through one of the methods."""
+    return frozenset(fit._read)

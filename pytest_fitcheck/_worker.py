@@ -55,9 +55,11 @@ def _answer(request: dict[str, Any], sources: Sources) -> dict[str, Any]:
     except Exception as error:
         message = f"fitcheck itself failed: {one_line(error)}"
         result = Result(
-            outcome=Outcome.UNKNOWN, source=request["do"], message=message, transient=True
+            outcome=Outcome.UNKNOWN, source=wire.source_of(request), message=message, transient=True
         )
-    files = sources.collect(user_code=user_code, data=config_files(request["workload"]["model"]))
+    model, dataset = request["workload"]["model"], request["workload"]["dataset"]
+    data = [*config_files(model, tokenizer=bool(dataset)), *([dataset] if dataset else [])]
+    files = sources.collect(user_code=user_code, data=data)
     return {"result": dataclasses.asdict(result), "files": files}
 
 
@@ -83,7 +85,9 @@ def _dry_run(request: dict[str, Any]) -> Result:
         workload = wire.decode_workload(request["workload"])
     except BaseException as error:  # pytest's skip is not an Exception
         message = f"the worker could not import what the mark names: {one_line(error)}"
-        return Result(outcome=Outcome.UNKNOWN, source=how, message=message, transient=True)
+        return Result(
+            outcome=Outcome.UNKNOWN, source=wire.source_of(request), message=message, transient=True
+        )
     device = Device.from_json(request["device"])
     if how == MEASURED:
         return real.measure(
@@ -92,4 +96,10 @@ def _dry_run(request: dict[str, Any]) -> Result:
     if how == SIMULATED:
         identity = json.dumps([request["session"], request["workload"]])
         return simulated.simulate(workload, device, capacity, identity)
+    if how == "predict":
+        return simulated.predict_batch(workload, device, capacity, request["budget"])
+    if how == "dataset":
+        from ._dataset_length import dataset_length
+
+        return dataset_length(workload, device)
     return simulated.profile(workload, device)

@@ -12,6 +12,9 @@ def test_storages_views_and_schemas():
     base = torch.zeros(4)
     assert private.storage_id(base[1:]) == private.storage_id(base) != private.storage_id(base + 1)
     assert (private.is_view(base[1:]), private.is_view(base)) == (True, False)
+    assert private.has_storage(base)
+    assert not private.has_storage(base.to_sparse())
+    assert torch.vmap(lambda row: row + private.has_storage(row))(base).sum() == 0
     assert private.schema(aten.add_.Tensor).arguments[0].alias_info.is_write
     assert private.parse_to("cuda:1", torch.half) == (torch.device("cuda:1"), torch.half)
     assert private.tree_leaves(private.tree_map_only(int, str, {"a": [1, 2.0]})) == ["1", 2.0]

@@ -44,7 +44,7 @@ def decide(
     requested = workload.replace(**first.result.defaults)
     effective = final.workload.replace(**final.result.defaults)
     verdict = Verdict.HEALED if healed else _VERDICTS[first.result.outcome]
-    reason = _finding(first.result, target)
+    reason = finding(first.result, target)
 
     if healed:
         cause = (
@@ -83,16 +83,17 @@ def decide(
         memory=final.result.memory,
         attempts=(*attempts, *([healed] if healed else [])),
         notes=tuple(notes),
+        changes=changes(workload, final.workload),
     )
 
 
-def _finding(result: Result, target: Target) -> str:
+def finding(result: Result, target: Target) -> str:
     if result.memory is None or result.outcome not in (Outcome.OK, Outcome.OOM):
         return result.message
-    finding = _need_and_capacity(result.memory, target)
+    figures = _need_and_capacity(result.memory, target)
     if result.memory.source != result.source and result.outcome is Outcome.OOM:
-        return f"ran out of memory ({result.source}): {finding}"
-    return finding
+        return f"ran out of memory ({result.source}): {figures}"
+    return figures
 
 
 def _need_and_capacity(memory: Memory, target: Target) -> str:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from .result import Memory, Result, Word
-from .workload import Workload, changes
+from .result import Memory, Outcome, Result, Word
+from .workload import Workload
 
 
 class Verdict(Word):
@@ -29,6 +29,10 @@ class Attempt:
     result: Result
     tight: bool = False
     """It completed, but left less than the headroom free."""
+
+    @property
+    def passed(self) -> bool:
+        return self.result.outcome is Outcome.OK and not self.tight
 
     @property
     def takes_tokens(self) -> bool:
@@ -66,13 +70,8 @@ class Decision:
     memory: Memory | None = None
     attempts: tuple[Attempt, ...] = ()
     notes: tuple[str, ...] = ()
-
-    @property
-    def changes(self) -> dict[str, Any]:
-        """The fields that healing changed, with their new values."""
-        if self.verdict is not Verdict.HEALED:
-            return {}
-        return changes(self.attempts[0].workload, self.attempts[-1].workload)
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    """The fields that healing changed, with their new values."""
 
     @property
     def required_bytes(self) -> int | None:

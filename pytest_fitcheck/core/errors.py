@@ -26,6 +26,10 @@ class Unsupported(FitcheckError):
     """The device or the installed packages cannot do what was asked."""
 
 
+class DoesNotFit(FitcheckError):
+    """Even the smallest batch runs out of memory."""
+
+
 class Undecidable(FitcheckError):
     """There is no answer. ``transient`` says that asking again may give one."""
 

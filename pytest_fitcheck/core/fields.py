@@ -115,6 +115,24 @@ def _count(field: str, value: Any) -> int:
     return operator.index(value)
 
 
+def _count_or(*words: str) -> Parser:
+    def parse(field: str, value: Any) -> int | str:
+        if not isinstance(value, str):
+            return _count(field, value)
+        if value not in words:
+            others = " or ".join(map(repr, words))
+            raise InvalidInput(f"{field} must be a whole number or {others}, not {value!r}")
+        return value
+
+    return parse
+
+
+def _text(field: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise InvalidInput(f"{field} must be text, not {value!r}")
+    return str(os.fspath(value))
+
+
 def _flag(field: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise InvalidInput(f"{field} must be True or False, not {value!r}")
@@ -200,9 +218,9 @@ PARSERS: dict[str, Parser] = {
     "precision": _precision(*PRECISIONS),
     "compute_dtype": _precision(*FLOATS),
     "double_quant": _flag,
-    "batch_size": _count,
+    "batch_size": _count_or("max"),
     "grad_accum": _count,
-    "seq_len": _count,
+    "seq_len": _count_or("p95", "max"),
     "new_tokens": _count,
     "lora": _lora,
     "lora_targets": _lora_targets,
@@ -210,6 +228,8 @@ PARSERS: dict[str, Parser] = {
     "gradient_checkpointing": _flag,
     "attention": _choice("eager", "sdpa", "flash_attention_2"),
     "probe_weights": _choice("random", "pretrained"),
+    "dataset": _text,
+    "text_field": _text,
     "inputs": _function("workload", "device"),
     "step": _function("model", "batch", "optimizer"),
     "device": _choice(*DEVICES),

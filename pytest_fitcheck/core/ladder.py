@@ -56,7 +56,7 @@ class Ladder:
     def climb(self) -> Attempt | None:
         """The closest allowed setting whose dry run passed with the headroom free, if any."""
         current = self._repair(self.attempts[0])
-        if current is not self.attempts[0] and self._passes(current):
+        if current is not self.attempts[0] and current.passed:
             return current
         if current.result.outcome in (Outcome.OK, Outcome.OOM) and self._wants_help(current):
             return self._shrink(current)
@@ -104,7 +104,7 @@ class Ladder:
             if not self._may_continue():
                 break
             last = self._try(workload, _STRATEGIES[name])
-            if self._passes(last):
+            if last.passed:
                 for earlier in reversed(taken):
                     last = self._take_back(earlier, last, start, needed=earlier == name)
                 return last
@@ -142,7 +142,7 @@ class Ladder:
             if needed or not self._may_continue():
                 return best
             attempt = self._try(base.replace(gradient_checkpointing=False), strategy)
-            return attempt if self._passes(attempt) else best
+            return attempt if attempt.passed else best
 
         def at(value: int) -> Workload:
             if name == "batch_size":
@@ -152,7 +152,7 @@ class Ladder:
 
         def measure(value: int) -> tuple[bool, int | None]:
             attempt = self._try(at(value), strategy)
-            return self._passes(attempt), exact_need(attempt.result)
+            return attempt.passed, exact_need(attempt.result)
 
         values = divisors(original.batch_size) if name == "batch_size" else _lengths(original)
         tried = {value: self._known(at(value)) for value in (values[0], values[-1])}
@@ -160,9 +160,9 @@ class Ladder:
         if not needed and self._may_continue() and measure(values[-1])[0]:
             return self._try(at(values[-1]), strategy)
         value = largest_passing(
-            values[:-1], measure, budget=self._budget, needs=needs, may_continue=self._may_continue
+            values[1:-1], measure, budget=self._budget, needs=needs, may_continue=self._may_continue
         )
-        return self._try(at(value), strategy)
+        return self._try(at(value or values[0]), strategy)
 
     def _known(self, workload: Workload) -> Attempt | None:
         return next((a for a in self.attempts if not changes(a.workload, workload)), None)
@@ -176,9 +176,6 @@ class Ladder:
 
     def _may_continue(self) -> bool:
         return len(self.attempts) < self._limits.max_attempts
-
-    def _passes(self, attempt: Attempt) -> bool:
-        return attempt.result.outcome is Outcome.OK and not attempt.tight
 
     def _weights_overflow(self, attempt: Attempt) -> bool:
         memory = attempt.result.memory

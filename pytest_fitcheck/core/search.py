@@ -21,33 +21,35 @@ def largest_passing(
     measure: Measure,
     *,
     budget: int | None,
-    needs: Mapping[int, int],
+    needs: Mapping[int, int] | None = None,
+    guess: int | None = None,
     may_continue: Callable[[], bool] = lambda: True,
-) -> int:
-    """The largest of the ascending ``values`` that passes, given that the first one does.
+) -> int | None:
+    """The largest of the ascending ``values`` that passes, if any does.
 
-    Memory is close to linear in the value, so each try is predicted from the two needs nearest
-    the budget, starting with those in ``needs``. The search ends when a value has passed and
-    the next has failed. It bisects when there is nothing to predict from, and when three
-    predictions in a row have fallen on one side.
+    A ``guess`` is tried first, and then its neighbour. Memory is close to linear in the value, so
+    later tries are predicted from the two needs nearest the budget, those in ``needs`` included.
+    The search ends when a value has passed and the next has failed. It bisects when there is
+    nothing to predict from, and when three tries in a row have fallen on one side.
     """
-    known = dict(needs)
-    low, high = 0, len(values)  # values[low] passes, values[high] does not
-    streak = 0
+    known = dict(needs or {})
+    low, high = -1, len(values)  # values[low] passes, values[high] does not
+    streak = tries = 0
     while high - low > 1 and may_continue():
-        estimate = _crossing(known, budget) if abs(streak) < 3 else None
-        if estimate is None:
+        estimate = guess if guess is not None and tries < 2 else _crossing(known, budget)
+        if estimate is None or abs(streak) >= 3:
             index, streak = (low + high) // 2, 0
         else:
             index = min(max(bisect_right(values, estimate) - 1, low + 1), high - 1)
         passed, need = measure(values[index])
+        tries += 1
         if need is not None:
             known[values[index]] = need
         if passed:
             low, streak = index, max(streak, 0) + 1
         else:
             high, streak = index, min(streak, 0) - 1
-    return values[low]
+    return values[low] if low >= 0 else None
 
 
 def _crossing(needs: Mapping[int, int], budget: int | None) -> float | None:

@@ -31,3 +31,19 @@ class Trace:
     events: list[Allocation] = field(default_factory=list)
     last_step: int = 0
     """The index of the first event of the last step, where peak counters are reset."""
+
+
+def rescaled(trace: Trace, prime: int, batch_size: int) -> Trace:
+    """The likely trace at another batch size, from one whose batch size was ``prime``.
+
+    Few other dimensions are multiples of a large prime, so its factors in a size are the batch's.
+    """
+    copies = {}
+    for event in dict.fromkeys(trace.events):
+        size, scale = event.size, 1
+        while size and size % prime == 0 and event.category in (ACTIVATIONS, KV_CACHE, TEMPORARIES):
+            size, scale = size // prime, scale * batch_size
+        copies[event] = Allocation(
+            size * scale, event.phase, event.category, event.module, event.kind
+        )
+    return Trace([copies[event] for event in trace.events], trace.last_step)

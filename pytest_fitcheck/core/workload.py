@@ -30,9 +30,9 @@ class Workload:
     precision: Any = None
     compute_dtype: Any = None
     double_quant: bool = False
-    batch_size: int = 1
+    batch_size: Any = 1
     grad_accum: int = 1
-    seq_len: int | None = None
+    seq_len: Any = None
     new_tokens: int = 32
     lora: bool | int | Mapping[str, Any] = False
     lora_targets: str | Sequence[str] | None = None
@@ -40,6 +40,8 @@ class Workload:
     gradient_checkpointing: bool = False
     attention: str | None = None
     probe_weights: str = "random"
+    dataset: Any = None
+    text_field: str | None = None
     inputs: Callable[..., Any] | None = None
     step: Callable[..., Any] | None = None
     device: str | None = None
@@ -56,6 +58,8 @@ class Workload:
                 values[name] = default if value is None else PARSERS[name](name, value)
         if self.precision == "qlora4bit":
             values.update(precision="nf4", lora=self.lora or True)
+        if isinstance(self.seq_len, str) and self.dataset is None:
+            raise InvalidInput(f"seq_len={self.seq_len!r} needs a dataset to take the length from")
         values["mode"] = self.mode or ("train" if self.lora else "inference")
         values["device"] = self.device or ("gpu" if self.gpus else "any")
 
@@ -84,19 +88,22 @@ DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.f
 
 def changes(before: Workload, after: Workload) -> dict[str, Any]:
     """The fields of ``after`` that differ from ``before``."""
-    old = vars(before)
-    return {
-        name: value
-        for name, value in vars(after).items()
-        if value is not old[name] and value != old[name]
-    }
+    pairs = zip(vars(before).values(), vars(after).items(), strict=True)
+    # Identity goes first, because some configs raise when they are compared.
+    return {name: new for old, (name, new) in pairs if new is not old and new != old}
+
+
+def open_sizes(workload: Workload) -> dict[str, str]:
+    """The sizes that are given as a word, such as ``"max"``, and still have to become numbers."""
+    sizes = {"batch_size": workload.batch_size, "seq_len": workload.seq_len}
+    return {name: value for name, value in sizes.items() if isinstance(value, str)}
 
 
 def spell(fields: Mapping[str, Any]) -> str:
     """Fields as they would be written in a mark."""
     return ", ".join(
         f"{name}={json.dumps(_plain(value))}"
-        if isinstance(value, str | tuple)
+        if isinstance(value, str | tuple | list)
         else f"{name}={value!r}"
         for name, value in fields.items()
     )

@@ -17,6 +17,15 @@ from ..core.errors import InvalidInput, Undecidable, one_line
 from ..core.fields import TASKS, precision_name
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "chat_template.jinja",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+)
 _MAX_LAYERS = 4096
 _MAPPINGS = {
     "seq2seq": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM",
@@ -41,12 +50,13 @@ def text_config(config: Any) -> Any:
         return config.get_text_config(decoder=True)
 
 
-def config_files(model: Any) -> list[str]:
-    """The files whose change would give ``model`` another config."""
+def config_files(model: Any, *, tokenizer: bool = False) -> list[str]:
+    """The files whose change would give ``model`` another config, or another tokenizer."""
     if not isinstance(model, str):
         return []
-    if _is_path(model):
-        return [str(_local_file(model))]
+    if is_path(model):
+        file = _local_file(model)
+        return [str(file), *(str(file.with_name(name)) for name in _TOKENIZER_FILES if tokenizer)]
     repository = f"models--{model.replace('/', '--')}"
     revision = Path(huggingface_hub.constants.HF_HUB_CACHE, repository, "refs", "main")
     cached = huggingface_hub.try_to_load_from_cache(model, "config.json")
@@ -111,7 +121,7 @@ def _registered_class(config: Any, task: str | None, offered: list[str]) -> tupl
     raise Undecidable(f"transformers has no model class for {type(config).__name__}")
 
 
-def _is_path(model: str) -> bool:
+def is_path(model: str) -> bool:
     return Path(model).expanduser().exists() or not _HUB_ID.fullmatch(model)
 
 
@@ -121,7 +131,7 @@ def _local_file(model: str) -> Path:
 
 
 def _config_file(model: str) -> Path:
-    if _is_path(model):
+    if is_path(model):
         if not _local_file(model).is_file():
             raise InvalidInput(f"model {model!r} is not a Hub id or a folder with a config.json")
         return _local_file(model)
@@ -129,6 +139,11 @@ def _config_file(model: str) -> Path:
         cached = huggingface_hub.try_to_load_from_cache(model, "config.json")
         if isinstance(cached, str):
             return Path(cached)
+        # The download retries for minutes after a refusal. This asks once.
+        url = huggingface_hub.hf_hub_url(model, "config.json")
+        huggingface_hub.get_hf_file_metadata(
+            url, timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
+        )
         return Path(huggingface_hub.hf_hub_download(model, "config.json"))
     except Exception as error:
         raise Undecidable(hub_trouble(model, error), transient=True) from error
@@ -153,7 +168,7 @@ def hub_trouble(model: str, error: BaseException) -> str:
 
 def _read(model: str, file: Path) -> Any:
     def refuse(problem: str) -> Exception:
-        if _is_path(model):
+        if is_path(model):
             return InvalidInput(f"{file} {problem}")
         return Undecidable(f"the config.json of {model} {problem}", transient=True)
 

@@ -55,12 +55,21 @@ class DryRun:
             if tracker:
                 stack.enter_context(tracker)
             model = self.builder.build(pretrained=pretrained)
-            workload = self.builder.workload
+            workload, profile = self.builder.workload, self.builder.profile
             gc.collect(0)
             if tracker:
                 tracker.label_live(WEIGHTS)
                 stack.enter_context(tracker.attribution.running(model))
             batch = site.receive(lambda: make_batch(workload, InputSpec(model), site.device))
+            if (
+                profile
+                and profile.modality == "multimodal"
+                and not workload.inputs
+                and "pixel_values" not in batch
+            ):
+                self.builder.notes.append(
+                    "the model ran on text alone; inputs= can add its other inputs"
+                )
             steps.run_steps(model, workload, batch, before_last=before_last, generator=generator)
             stack.close()
             if tracker:

@@ -67,7 +67,8 @@ class _Maker:
 
     def inputs(self) -> dict[str, torch.Tensor]:
         main, config = self._spec.main, self._config
-        if main == "pixel_values" or self._workload.task == "image-classification":
+        pictorial = self._workload.task == "image-classification"
+        if main == "pixel_values" or (pictorial and "input_ids" not in self._spec.arguments):
             return {main if main in self._spec.arguments else "pixel_values": self._images(config)}
         if main in ("input_values", "input_features"):
             return {main: self._audio(config)}
@@ -118,8 +119,11 @@ class _Maker:
         config = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
         side = getattr(config, "image_size", None) or _IMAGE_SIDE
         shape = tuple(side)[-2:] if isinstance(side, list | tuple) else (side, side)
-        frames = [config.num_frames] if getattr(config, "num_frames", None) else []
+        frames = [config.num_frames] if self._is_video(config) else []
         return self._noise(*frames, getattr(config, "num_channels", 3), *shape)
+
+    def _is_video(self, config: Any) -> bool:
+        return hasattr(config, "num_frames") and self._workload.task != "image-classification"
 
     def _audio(self, config: Any) -> torch.Tensor:
         bins = getattr(config, "num_mel_bins", None)

@@ -50,6 +50,11 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def has_storage(tensor: torch.Tensor) -> bool:
+    """Sparse tensors and those inside ``vmap`` have none."""
+    return bool(_C._has_storage(tensor)) and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 

@@ -13,8 +13,9 @@ from ..core.device import Device
 from ..core.replay import replay
 from ..core.result import SIMULATED, Memory, Outcome, Result
 from ..core.runtime import Runtime, runtime_for
+from ..core.search import largest_passing
 from ..core.support import default_compute_dtype
-from ..core.trace import Trace
+from ..core.trace import Trace, rescaled
 from ..core.units import format_size
 from ..core.workload import Workload
 from .dry_run import DryRun
@@ -25,6 +26,7 @@ from .simulator.site import SimulatedSite
 from .simulator.stand_ins import stand_ins
 from .simulator.tracer import Choice, Tracer
 
+_PRIME = 101
 _KEPT_EVENTS = 2_000_000
 # A program that raises one of these on a guessed value has said that the value cannot occur.
 _OBJECTIONS = (AssertionError, ValueError, FloatingPointError)
@@ -73,6 +75,23 @@ def simulate(workload: Workload, device: Device, capacity: int | None, identity:
         f"with some it needs {format_size(memory.required_bytes)} (simulated)"
     )
     return dataclasses.replace(result, outcome=Outcome.UNKNOWN, message=message)
+
+
+def predict_batch(workload: Workload, device: Device, capacity: int, budget: int) -> Result:
+    """From a single trace, the largest batch up to the workload's that should need ``budget``."""
+    run = _trace(workload.replace(batch_size=_PRIME), device, generous=True)
+    if run.result.outcome is not Outcome.OK:
+        return run.result
+    runtime = runtime_for(device, os.environ)
+
+    def measure(size: int) -> tuple[bool, int]:
+        need = replay(
+            rescaled(run.trace, _PRIME, size), runtime, capacity, SIMULATED
+        ).required_bytes
+        return need <= budget, need
+
+    found = largest_passing(range(1, workload.batch_size + 1), measure, budget=budget)
+    return dataclasses.replace(run.result, defaults={"batch_size": found or 1})
 
 
 def profile(workload: Workload, device: Device) -> Result:

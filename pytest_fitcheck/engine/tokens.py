@@ -12,7 +12,7 @@ import transformers
 
 from ..core.error_kinds import causes
 from ..core.errors import InvalidInput, Undecidable, one_line
-from .config import _is_path, hub_trouble
+from .config import hub_trouble, is_path
 
 _NETWORK_PACKAGES = ("httpx", "httpcore", "requests", "urllib3")
 
@@ -50,7 +50,7 @@ class TokenCounter:
 
 def load_tokenizer(source: Any) -> Any:
     """The tokenizer that ``source`` names or is. Remote code never runs."""
-    if isinstance(source, os.PathLike) or (isinstance(source, str) and _is_path(source)):
+    if isinstance(source, os.PathLike) or (isinstance(source, str) and is_path(source)):
         return _from_folder(Path(source).expanduser())
     if isinstance(source, str):
         return _from_hub(source)

@@ -78,7 +78,7 @@ class Tracker(private.DispatchMode):
         return info.operator(*args, **kwargs)
 
     def holds(self, tensor: torch.Tensor) -> bool:
-        return tensor.device.type == self._device_type and tensor.layout == torch.strided
+        return tensor.device.type == self._device_type and private.has_storage(tensor)
 
     def expect(self, size: int) -> None:
         if self._limit is not None and self.live_bytes + size > self._limit:

@@ -8,8 +8,8 @@ import pytest
 
 from .._fit import Fit
 from ..core.device import Hardware
-from ..core.errors import InvalidInput
-from ..core.workload import Workload
+from ..core.errors import FitcheckError
+from ..core.workload import Workload, open_sizes
 from .marker import read_marks
 from .state import CHECKER, FIT, RULING
 
@@ -41,6 +41,11 @@ def find_hardware(config: pytest.Config) -> Hardware:
 def _requested(item: pytest.Item) -> Workload:
     try:
         marking = read_marks(item)
-    except InvalidInput as error:
+        workload = marking.workload if marking else Workload()
+        if open_sizes(workload):
+            from .._api import with_numbers
+
+            workload = with_numbers(workload)
+    except FitcheckError as error:
         raise pytest.fail.Exception(f"fitcheck: {error}", pytrace=False) from None
-    return marking.workload if marking else Workload()
+    return workload

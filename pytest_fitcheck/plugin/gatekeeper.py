@@ -8,11 +8,13 @@ from typing import Any
 import pytest
 
 from .._checker import Checker
+from .._fit import fields_read
 from ..core.decision import SKIPS, Verdict
-from .marker import pass_to_arguments
+from ..core.workload import training
+from .marker import pass_to_arguments, variant, wide_fields
 from .ruling import Ruling, rule_on
 from .settings import Settings
-from .state import RULING
+from .state import FIT, RULING
 
 _PLANNED = "fitcheck: planned, not run"
 
@@ -29,10 +31,9 @@ class Gatekeeper:
             ruling = (
                 None if _skipped_by_unittest(item) else rule_on(item, self._settings, self._checker)
             )
-            if ruling and ruling.changes:
-                ruling.arrived = pass_to_arguments(
-                    item, ruling.marking, ruling.effective, ruling.changes
-                )
+            if ruling and (fields := {*ruling.changes, *ruling.sizes}):
+                fields -= wide_fields(item, ruling.marking)
+                ruling.arrived = pass_to_arguments(item, ruling.marking, ruling.effective, fields)
             item.stash[RULING] = ruling
         ruling = item.stash[RULING]
         verdict = ruling.deciding.verdict if ruling else None
@@ -59,9 +60,11 @@ class Gatekeeper:
             self._restate(item, report, str(self._raised))
             record["planned"] = report.skipped and self._settings.plan
         if ruling and call.when == "setup":
-            record["cases"] = _cases(ruling)
+            record |= {"cases": _cases(ruling), "variant": variant(item, ruling.marking)}
         if ruling and call.when == "call":
             record["healed"] = bool(ruling.changes)
+            if report.passed and (missed := _unread(item, ruling)):
+                record["warning"] = f"the fallback did not reach the test: it never read {missed}"
             if report.failed and ruling.deciding.verdict is not Verdict.FITS:
                 report.sections.append(
                     ("fitcheck", f"{ruling.deciding.verdict}: {ruling.deciding.reason}")
@@ -98,6 +101,13 @@ def _cases(ruling: Ruling) -> list[dict[str, Any]]:
         }
         for case in ruling.cases
     ]
+
+
+def _unread(item: pytest.Item, ruling: Ruling) -> str:
+    read = ruling.arrived | (fields_read(item.stash[FIT]) if FIT in item.stash else set())
+    if not training(ruling.marking.workload):
+        read.add("grad_accum")
+    return ", ".join(name for name in ruling.changes if name not in read)
 
 
 def _skipped_by_unittest(item: pytest.Item) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import reprlib
 import sys
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,6 +59,8 @@ def read_marks(item: pytest.Item) -> Marking | None:
         fields["model"] = (
             model if Path.cwd() == item.config.rootpath else item.config.rootpath / model
         )
+    if isinstance(fields.get("dataset"), str | Path):
+        fields["dataset"] = item.config.rootpath / Path(fields["dataset"]).expanduser()
     return Marking(Workload.from_fields(fields), bindings, tuple(notes))
 
 
@@ -65,6 +69,13 @@ def wide_fields(item: pytest.Item, marking: Marking) -> set[str]:
     scopes = getattr(getattr(item, "callspec", None), "_arg2scope", {})
     wide = {name for name, scope in scopes.items() if scope.value != "function"}
     return {field for field, name in marking.bindings.items() if name in wide}
+
+
+def variant(item: pytest.Item, marking: Marking) -> str:
+    """A digest of the arguments that supply no field."""
+    bound = set(marking.bindings.values())
+    others = [reprlib.repr(value) for name, value in _arguments(item).items() if name not in bound]
+    return f"{zlib.crc32(repr(others).encode('utf-8', 'replace')):x}"
 
 
 def pass_to_arguments(

@@ -15,6 +15,7 @@ OPTIONS: dict[str, tuple[str | None, str]] = {
     "fitcheck_probe": ("HOW", "simulate, real, or auto (default): confirm on an accelerator"),
     "fitcheck_heal": ("HOW", "for marks without heal: safe (default) or all; off overrides marks"),
     "fitcheck_json": ("PATH", "write the report as JSON"),
+    "fitcheck_patch": ("PATH", "write the healed settings as YAML"),
     "fitcheck_timeout": ("SECONDS", "the time limit of one dry run (default 300)"),
 }
 SETTINGS = {

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -9,7 +11,7 @@ import pytest
 from .._checker import Checker
 from ..core.decision import Verdict
 from ..core.files import write_atomically
-from ..report import data, terminal
+from ..report import data, siblings, terminal
 from .settings import Settings
 
 
@@ -18,6 +20,7 @@ class Reporter:
         self._settings = settings
         self._checker = checker
         self._cases: dict[str, list[dict[str, Any]]] = {}
+        self._variants: dict[str, str] = {}
         self._failures: list[str] = []
 
     def pytest_report_header(self) -> list[str]:
@@ -31,7 +34,10 @@ class Reporter:
         record = getattr(report, "fitcheck", {})
         if "cases" in record:
             where = {"nodeid": report.nodeid, "outcome": None}
-            self._cases[report.nodeid] = [{**where, **case} for case in record["cases"]]
+            self._cases[report.nodeid] = [{**where, **c, "warnings": []} for c in record["cases"]]
+            self._variants[report.nodeid] = record["variant"]
+        for case in self._cases.get(report.nodeid, ()) if "warning" in record else ():
+            case["warnings"] += [record["warning"]] if case["changed"] else []
         if outcome := _outcome(report, record):
             for case in self._cases.get(report.nodeid, ()):
                 case["outcome"] = "failed" if case["outcome"] == "failed" else outcome
@@ -41,11 +47,10 @@ class Reporter:
         unknown = sum(case["verdict"] == Verdict.UNKNOWN for case in cases)
         if self._settings.plan and unknown:
             self._failures.append(f"the plan has no answer for {terminal.count(unknown, 'case')}")
-        if path := self._settings.json_path:
-            try:
-                write_atomically(path, data.as_json(self._checker.hardware, cases))
-            except OSError as error:
-                self._failures.append(f"cannot write {path}: {error.strerror}")
+        for index, original in siblings.repeats(cases, self._variants).items():
+            cases[index]["warnings"].append(f"it now repeats {original.rpartition('::')[2]}")
+        self._write(self._settings.json_path, lambda: data.as_json(self._checker.hardware, cases))
+        self._write(self._settings.patch_path, lambda: data.as_patches(cases))
         if self._failures and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -60,6 +65,13 @@ class Reporter:
             terminalreporter.line(line, **({colour: True} if colour else {}))
         for failure in self._failures:
             terminalreporter.line(f"fitcheck: {failure}", red=True, bold=True)
+
+    def _write(self, path: Path | None, render: Callable[[], str]) -> None:
+        try:
+            if path:
+                write_atomically(path, render())
+        except OSError as error:
+            self._failures.append(f"cannot write {path}: {error.strerror}")
 
     def _all_cases(self) -> list[dict[str, Any]]:
         return [case for cases in self._cases.values() for case in cases]

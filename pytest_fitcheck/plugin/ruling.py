@@ -8,13 +8,14 @@ from typing import Any
 import pytest
 
 from .._checker import Checker
+from ..core.batch_search import MAX_BATCH
 from ..core.decision import SKIPS, Decision, Verdict
 from ..core.device import Device
 from ..core.errors import InvalidInput
 from ..core.fields import HEALABLE
 from ..core.permissions import Permissions
 from ..core.result import DECLARED
-from ..core.workload import Workload
+from ..core.workload import Workload, open_sizes
 from .marker import Marking, read_marks, wide_fields
 from .settings import Settings
 
@@ -29,12 +30,14 @@ class Ruling:
     """The case that says what happens to the test."""
     changes: dict[str, Any] = field(default_factory=dict)
     device: Device | None = None
+    sizes: dict[str, int] = field(default_factory=dict)
+    """The numbers that words such as ``"max"`` came to."""
     arrived: set[str] = field(default_factory=set)
     """Healed fields that reached the test through its arguments."""
 
     @property
     def effective(self) -> Workload:
-        return self.marking.workload.replace(**self.changes)
+        return self.marking.workload.replace(**{**self.sizes, **self.changes})
 
 
 def rule_on(item: pytest.Item, settings: Settings, checker: Checker) -> Ruling | None:
@@ -55,11 +58,14 @@ def rule_on(item: pytest.Item, settings: Settings, checker: Checker) -> Ruling |
     # The test is to run here, with the setting that the smallest target healed it to.
     local = checker.local_target(workload.device)
     changes = deciding.changes if deciding else {}
-    here = checker.decide(workload.replace(**changes), local, leave)
+    words = open_sizes(workload)
+    largest = min((case.effective.batch_size for case in cases), default=MAX_BATCH)
+    here = checker.decide(workload.replace(**changes), local, leave, max_batch=largest)
     if deciding is None or here.verdict not in (Verdict.FITS, Verdict.UNKNOWN):
         cases += [] if here.target in settings.targets else [here]
         deciding = here
-    return Ruling(marking, cases, deciding, {**changes, **here.changes}, local.device)
+    sizes = {name: getattr(here.effective, name) for name in words}
+    return Ruling(marking, cases, deciding, {**changes, **here.changes}, local.device, sizes)
 
 
 def _severity(case: Decision) -> tuple[int, int]:

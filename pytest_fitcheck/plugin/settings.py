@@ -29,6 +29,7 @@ class Settings:
     targets: tuple[str, ...]
     heal: str
     json_path: Path | None
+    patch_path: Path | None
 
 
 def read_settings(config: pytest.Config) -> Settings:
@@ -52,6 +53,7 @@ def read_settings(config: pytest.Config) -> Settings:
         plan=read("fitcheck_plan", bool, False),
         targets=read("fitcheck_target", lambda text: _targets(text, cards), ()),
         heal=read("fitcheck_heal", _one_of("safe", "all", "off"), "safe"),
+        patch_path=read.output("fitcheck_patch"),
         json_path=read.output("fitcheck_json"),
     )
 

@@ -16,7 +16,7 @@ from ..core.units import MIB
 from ..core.workload import Workload
 from .cache import Cache, digest, software
 from .client import Worker
-from .wire import encode_workload
+from .wire import encode_workload, source_of
 
 Progress = Callable[[str | None, float], None]
 """Told what is being waited for and for how many seconds, and ``None`` when the wait is over."""
@@ -60,6 +60,15 @@ class Prober:
     def profile_model(self, workload: Workload, target: Target) -> Result:
         return self._dry_run("profile", workload, target, {})
 
+    def predict_batch(self, workload: Workload, target: Target, budget: int) -> int | None:
+        """A guess at the largest batch, up to the workload's own, that needs at most ``budget``."""
+        result = self._dry_run("predict", workload, target, {}, budget=budget)
+        return result.defaults["batch_size"] if result.outcome is Outcome.OK else None
+
+    def dataset_length(self, workload: Workload, target: Target) -> Result:
+        """Its ``defaults`` hold the number that ``seq_len`` stands for."""
+        return self._dry_run("dataset", workload, target, {})
+
     def inspect(self, identity: Mapping[str, Any], *, fresh: bool = False) -> Mapping[str, Any]:
         """The accelerators that torch can use. A device that failed is tried again next time."""
         key = digest(["hardware", identity, self._software])
@@ -89,13 +98,17 @@ class Prober:
     def _software(self) -> str:
         return software()
 
-    def _dry_run(self, how: str, workload: Workload, target: Target, now: dict[str, Any]) -> Result:
+    def _dry_run(
+        self, how: str, workload: Workload, target: Target, now: dict[str, Any], **more: int
+    ) -> Result:
+        """``now`` describes the moment, and is not part of the key."""
         device = vars(target.device)
         request = {
             "do": how,
             "workload": encode_workload(workload),
             "device": {**device, "free_bytes": None, "index": None, "uuid": None},
             "capacity": target.capacity_bytes,
+            **more,
         }
         key = digest([request, self._software])
         result = self._results.get(key) or self._stored(key)
@@ -133,7 +146,10 @@ class Prober:
             reply = worker.ask(request, timeout=self._timeout, ram_limit=ram, tick=tick)
         except Undecidable as error:
             return Result(
-                outcome=Outcome.UNKNOWN, source=request["do"], message=str(error), transient=True
+                outcome=Outcome.UNKNOWN,
+                source=source_of(request),
+                message=str(error),
+                transient=True,
             )
         result = Result.from_json(reply["result"])
         if not result.transient:

@@ -13,6 +13,7 @@ from typing import Any
 
 from ..core.errors import InvalidInput
 from ..core.fields import is_config
+from ..core.result import MEASURED, SIMULATED
 from ..core.workload import Workload
 
 PREFIX = b"fitcheck:"
@@ -33,6 +34,8 @@ def encode_workload(workload: Workload) -> dict[str, Any]:
         }
     elif isinstance(model, str) and Path(model).expanduser().exists():
         data["model"] = str(Path(model).expanduser().resolve())
+    if workload.dataset:
+        data["dataset"] = str(Path(workload.dataset).expanduser().absolute())
     for name in ("model", "inputs", "step"):
         if callable(data[name]):
             data[name] = _reference(data[name], name)
@@ -51,6 +54,10 @@ def decode_workload(data: Mapping[str, Any]) -> Workload:
         elif isinstance(value, dict):
             fields[name] = _resolve(value)
     return Workload(**fields)
+
+
+def source_of(request: Mapping[str, Any]) -> str:
+    return MEASURED if request["do"] == MEASURED else SIMULATED
 
 
 def runs_user_code(data: Mapping[str, Any]) -> bool:

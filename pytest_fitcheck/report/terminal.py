@@ -10,7 +10,8 @@ from typing import Any
 from ..core.decision import Verdict
 from ..core.device import Device, Hardware, Target
 from ..core.units import format_size
-from .data import Case
+from ..core.workload import spell
+from .data import Case, healed_fields
 
 Line = tuple[str, str | None]
 """Its text and its colour."""
@@ -64,17 +65,15 @@ def summary(cases: Sequence[Case], width: int, *, everything: bool) -> Iterator[
     groups: dict[Any, list[Case]] = {}
     for case in cases:
         if case["verdict"] != Verdict.FITS or any(a["tight"] for a in case["attempts"][:1]):
-            key = case["verdict"], case["reason"], str(_attempt_rows(case))
+            key = case["verdict"], case["reason"], str(case["warnings"]), str(_attempt_rows(case))
             groups.setdefault(key, []).append(case)
     ordered = sorted(groups.values(), key=lambda group: group[0]["verdict"] == Verdict.FITS)
     for group in ordered if everything else ordered[:_MAX_DETAILS]:
         yield from _details(group, width, everything)
     yield "", None
     if len(groups) > _MAX_DETAILS and not everything:
-        yield (
-            f"{count(len(groups) - _MAX_DETAILS, 'reason')} left out; -v shows all",
-            None,
-        )
+        hidden = count(len(groups) - _MAX_DETAILS, "reason")
+        yield f"{hidden} not shown; -v shows all", None
     notes = Counter(note for case in cases for note in case["notes"])
     for note, number in notes.most_common(None if everything else _MAX_DETAILS):
         yield from _wrapped(f"note ({count(number, 'case')}): {note}", width, "")
@@ -90,7 +89,8 @@ def count(number: int, noun: str) -> str:
 def _device(device: Device) -> str:
     capability = device.compute_capability
     return (
-        f"{device.name}, {format_size(device.total_bytes)} ({format_size(device.free_bytes)} free), "
+        f"{device.name}, {format_size(device.total_bytes)} "
+        f"({format_size(device.free_bytes)} free), "
         + (f"cc {capability[0]}.{capability[1]}, " if capability else "")
         + f"bf16 {device.bf16 or 'unknown'}"
     )
@@ -135,6 +135,8 @@ def _details(group: Sequence[Case], width: int, everything: bool) -> Iterator[Li
     if len(group) > _MAX_NAMES and not everything:
         yield f"  and {len(group) - _MAX_NAMES} more like these", colour
     yield from _wrapped(first["reason"], width, "  ")
+    for warning in first["warnings"]:
+        yield from _wrapped(f"warning: {warning}", width, "  ", "yellow")
     if first["bindings"]:
         pairs = (
             field if field == name else f"{field} <- {name}"
@@ -149,6 +151,16 @@ def _details(group: Sequence[Case], width: int, everything: bool) -> Iterator[Li
             parts = textwrap.wrap(row[-1], max(width - len(cells) - 5, 8))
             for number, part in enumerate(parts):
                 yield f"  {'' if number else cells:<{len(cells)}} {part}", None
+    if first["changed"]:
+        yield from _marker(healed_fields(first), width)
+
+
+def _marker(fields: dict[str, Any], width: int) -> Iterator[Line]:
+    """A mark that can be pasted as it stands."""
+    whole = f"  @pytest.mark.fits({spell(fields)})"
+    parts = [f"      {spell({name: value})}," for name, value in fields.items()]
+    for line in [whole] if len(whole) < width else ["  @pytest.mark.fits(", *parts, "  )"]:
+        yield line, None
 
 
 def _attempt_rows(case: Case) -> list[list[str]]:

@@ -68,7 +68,7 @@ class Tracer(Tracker):
         self.allocate(0, EMPTY_CACHE)
 
     def holds(self, tensor: torch.Tensor) -> bool:
-        return (tensor.is_meta or self.on_cpu) and tensor.layout == torch.strided
+        return (tensor.is_meta or self.on_cpu) and private.has_storage(tensor)
 
     def forget(self, key: int) -> None:
         self.values.forget(key)
