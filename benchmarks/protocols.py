@@ -20,8 +20,8 @@ def card_of(row: Mapping[str, Any]) -> str:
 
 def workload_of(row: Mapping[str, Any], folder: Path) -> Workload:
     lora, protocol = row["lora"], row["protocol"]
-    # torch-preflight does not say which 16-bit format it used, and both take the same memory.
-    precision = row["precision"] or "fp16"
+    # torch-preflight takes bf16 if torch.cuda.is_bf16_supported(), which counts a T4's emulation.
+    precision = row["precision"] or "bf16"
     fields: dict[str, Any] = {
         "mode": row["mode"],
         "task": "causal-lm" if "Causal" in row["model_class"] else "feature-extraction",

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ._checker import PROBES, Checker, CheckerSettings
-from ._fit import Fit
+from ._fit import ASSIGNED, Fit
 from .core.batch_search import MAX_BATCH, BatchPlan, candidates, search_callable
 from .core.decide import finding
 from .core.decision import Decision
@@ -19,6 +19,7 @@ from .core.errors import DoesNotFit, InvalidInput, Undecidable, Unsupported, unk
 from .core.ladder import Limits
 from .core.permissions import Permissions
 from .core.result import ModelProfile, Outcome, Result
+from .core.support import serves
 from .core.units import parse_size
 from .core.workload import Workload, open_sizes
 from .probe.client import Worker
@@ -112,7 +113,9 @@ def with_numbers(workload: Workload) -> Workload:
 def load(workload: Workload, *, weights: str = "pretrained") -> nn.Module:
     """Build a workload's model on this machine, as ``fit.load()`` does, without checking it."""
     _require_workload(workload)
-    model: nn.Module = Fit(with_numbers(workload.replace(batch_size=1))).load(weights=weights)
+    devices = [device for device in ASSIGNED.get() if serves(device, workload.device)]
+    fit = Fit(with_numbers(workload.replace(batch_size=1)), devices=devices)
+    model: nn.Module = fit.load(weights=weights)
     return model
 
 

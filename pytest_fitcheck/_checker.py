@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 from .core.batch_search import MAX_BATCH, search_workload
 from .core.decide import decide
@@ -17,15 +18,15 @@ from .core.device import Device, Hardware, Target
 from .core.errors import FitcheckError, InvalidInput, Unsupported
 from .core.ladder import Limits
 from .core.permissions import Permissions
-from .core.result import DECLARED, Memory, Outcome, Result
+from .core.result import DECLARED, RECORDED, Memory, Outcome, Result
 from .core.support import require_support
 from .core.units import MIB
 from .core.workload import Workload, changes, open_sizes, require_trainable
 from .probe.cache import Cache
 from .probe.client import Worker
-from .probe.prober import Prober, Progress
+from .probe.prober import Prober, Progress, host_worker
 from .profiles import hardware, host, nvml
-from .profiles.catalogue import catalogue, parse_target
+from .profiles.catalogue import catalogue, kind_of, parse_target
 
 PROBES = ("auto", "simulate", "real")
 _CLEAR_MISS = 1.5  # a simulated need of this many capacities is not worth a real run
@@ -41,6 +42,18 @@ class CheckerSettings:
     timeout: float = 300.0
     limits: Limits = Limits()  # noqa: RUF009 (it is frozen)
     cache_folder: Path | None = None
+    host_folder: Path | None = None
+    """Shared with this run's other processes on the host."""
+    threads: int | None = None
+    fresh_profile: bool = False
+
+
+class Lender(Protocol):
+    """Shares the host's devices with other processes."""
+
+    def lease(self, target: Target) -> Device: ...
+
+    def end_lease(self) -> None: ...
 
 
 class Checker:
@@ -57,13 +70,38 @@ class Checker:
             timeout=settings.timeout,
             free_ram=lambda: host.ram()[1],
             progress=progress,
-            worker=worker,
+            worker=worker or host_worker(settings.threads),
+            run_cache=Cache(settings.host_folder) if settings.host_folder else None,
         )
+        self.lender: Lender | None = None
+        self._leased: Device | None = None
+        self._kinds: dict[str, str] = {}
         self._held_before: dict[str | None, int | None] = {}
 
     @functools.cached_property
     def hardware(self) -> Hardware:
-        return hardware.profile(self.prober.inspect)
+        fresh = self.settings.fresh_profile
+        return hardware.profile(functools.partial(self.prober.inspect, fresh=fresh))
+
+    @functools.cached_property
+    def device_kind(self) -> str:
+        return self.kind_of(self.hardware.device)
+
+    def kind_of(self, device: Device) -> str:
+        """What recorded peaks on such a device are filed under."""
+        if device.name not in self._kinds:
+            self._kinds[device.name] = kind_of(device, self._cards)
+        return self._kinds[device.name]
+
+    def cards_like(self, device: Device, count: int) -> Sequence[Device]:
+        """This machine's devices for which a decision on ``device`` holds, if it has ``count``."""
+        cards = self.hardware.accelerators if device.kind != "cpu" else (device,)
+        same = [
+            card
+            for card in cards
+            if (card.name, card.total_bytes) == (device.name, device.total_bytes)
+        ]
+        return same if len(same) >= count else cards
 
     def local_target(self, wanted: str | None = "any") -> Target:
         """This machine's accelerator, or its CPU if it has none or the CPU is ``wanted``."""
@@ -75,18 +113,27 @@ class Checker:
     def named_target(self, name: str) -> Target:
         if name.strip().lower() == "cpu":
             return self.local_target("cpu")
-        target = parse_target(name, catalogue(self.settings.cards))
+        target = parse_target(name, self._cards)
         return dataclasses.replace(target, cap_bytes=self.settings.cap_bytes)
 
     def decide(
-        self, workload: Workload, target: Target, leave: Permissions, *, max_batch: int = MAX_BATCH
+        self,
+        workload: Workload,
+        target: Target,
+        leave: Permissions,
+        *,
+        max_batch: int = MAX_BATCH,
+        recorded: int | None = None,
     ) -> Decision:
-        """``max_batch`` bounds the search for ``batch_size="max"``."""
+        """``max_batch`` bounds the search for ``batch_size="max"``.
+
+        A ``recorded`` peak is the need of a workload that has neither a model nor a memory.
+        """
         target = self._serving(workload, target)
         words = open_sizes(workload)
         try:
             workload, lengths = self.settle_length(workload)
-            probe = functools.partial(self.probe, target=target)
+            probe = functools.partial(self.probe, target=target, recorded=recorded)
             searched: list[Attempt] = []
             if lengths.outcome is not Outcome.OK:
                 probe = functools.partial(_always, lengths)
@@ -94,7 +141,9 @@ class Checker:
                 sizes = range(1, (max_batch if lengths.outcome is Outcome.OK else 1) + 1)
                 size, searched = self.search_batch(workload, target, sizes)
                 workload = workload.replace(batch_size=size or 1)
-            explore = functools.partial(self.probe, target=target, how="simulate")
+            explore = functools.partial(
+                self.probe, target=target, how="simulate", recorded=recorded
+            )
             decision = decide(
                 workload, target, probe, leave=leave, limits=self.settings.limits, explore=explore
             )
@@ -148,15 +197,20 @@ class Checker:
         probe = functools.partial(self.probe, target=target)
         return search_workload(at, sizes, probe, budget, guess)
 
-    def probe(self, workload: Workload, target: Target, how: str | None = None) -> Result:
+    def probe(
+        self,
+        workload: Workload,
+        target: Target,
+        how: str | None = None,
+        recorded: int | None = None,
+    ) -> Result:
         """One attempt. Cards that this machine lacks are always simulated."""
-        capacity = target.capacity_bytes
         try:
             require_trainable(workload)
             if workload.dataset and not Path(workload.dataset).expanduser().is_file():
                 raise InvalidInput(f"dataset {workload.dataset} is not a file")
             require_support(workload, target, self._versions)
-            declared = _declared(workload, capacity)
+            declared = _declared(workload, target, recorded)
             if workload.model is None or declared.outcome is Outcome.OOM:
                 return declared
             how = (how or self.settings.probe) if target.local else "simulate"
@@ -177,9 +231,16 @@ class Checker:
                 if (_held_on(uuid) or 0) <= before + _NOISE:
                     break
                 time.sleep(0.05)
+        if self.lender and self._leased:
+            self._leased = None
+            self.lender.end_lease()
 
     def close(self) -> None:
         self.prober.close()
+
+    @functools.cached_property
+    def _cards(self) -> dict[str, Device]:
+        return catalogue(self.settings.cards)
 
     @functools.cached_property
     def _cpu(self) -> Device:
@@ -212,10 +273,15 @@ class Checker:
         return measured
 
     def _measure(self, workload: Workload, target: Target) -> Result:
-        uuid = target.device.uuid
-        if target.device.kind == "cuda" and uuid not in self._held_before:
-            self._held_before[uuid] = _held_on(uuid)
-        return self.prober.measure(workload, target, others_bytes=self._held_before.get(uuid))
+        def prepare() -> dict[str, Any]:
+            if self.lender and not self._leased:
+                self._leased = self.lender.lease(target)
+            device = self._leased or target.device
+            if device.kind == "cuda" and device.uuid not in self._held_before:
+                self._held_before[device.uuid] = _held_on(device.uuid)
+            return {"device": vars(device), "others_bytes": self._held_before.get(device.uuid)}
+
+        return self.prober.measure(workload, target, prepare)
 
 
 def refusal(error: FitcheckError) -> Result:
@@ -228,18 +294,22 @@ def _always(result: Result, workload: Workload) -> Result:
     return result
 
 
-def _declared(workload: Workload, capacity: int | None) -> Result:
-    if workload.memory is None:
-        if workload.device == "any":
-            message = "the mark gives no model, memory or device to check"
-            return Result(outcome=Outcome.UNKNOWN, source=DECLARED, message=message)
-        return Result(outcome=Outcome.OK, source=DECLARED, message="the device is present")
+def _declared(workload: Workload, target: Target, recorded: int | None) -> Result:
+    need, source, capacity = workload.memory, DECLARED, target.capacity_bytes
+    if need is None and workload.model is None and recorded is not None:
+        need, source = recorded + target.device.context_bytes, RECORDED
+    if need is None:
+        if workload.device == "any" and not workload.exclusive:
+            message = "the mark gives no model, memory or device, and no peak is recorded"
+            return Result(outcome=Outcome.UNKNOWN, source=source, message=message)
+        return Result(outcome=Outcome.OK, source=source, message="the device is present")
     if capacity is None:
         message = "the device's capacity cannot be read"
-        return Result(outcome=Outcome.UNKNOWN, source=DECLARED, message=message)
-    memory = Memory(source=DECLARED, required_bytes=workload.memory)
-    outcome = Outcome.OK if workload.memory <= capacity else Outcome.OOM
-    return Result(outcome=outcome, source=DECLARED, memory=memory)
+        return Result(outcome=Outcome.UNKNOWN, source=source, message=message)
+    memory = Memory(source=source, required_bytes=need)
+    return Result(
+        outcome=Outcome.OK if need <= capacity else Outcome.OOM, source=source, memory=memory
+    )
 
 
 def _settles(simulated: Result, target: Target) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from .core.device import Device
@@ -29,6 +30,10 @@ _USED_BY_LOAD = (
 )
 
 
+ASSIGNED: ContextVar[Sequence[Device]] = ContextVar("fitcheck_devices", default=())
+"""The devices of the test that is running, for wide fixtures that call ``load()``."""
+
+
 class Fit:
     """A test's effective settings: each field of the mark is an attribute.
 
@@ -39,13 +44,13 @@ class Fit:
         self,
         workload: Workload,
         *,
-        hardware: Device | None = None,
+        devices: Sequence[Device] = (),
         changes: dict[str, Any] | None = None,
         known: Workload | None = None,
     ) -> None:
         self._known = known
         self._workload = workload
-        self._given_hardware = hardware
+        self._devices = devices
         self._changes = changes or {}
         self._read: set[str] = set()
         self._inputs: InputSpec | None = None
@@ -83,6 +88,16 @@ class Fit:
         import torch
 
         return torch.device(self._hardware.torch_device)
+
+    @property
+    def devices(self) -> tuple[torch.device, ...]:
+        """One for each of the mark's ``gpus``. The first is ``device``."""
+        import torch
+
+        if self._devices:
+            return tuple(torch.device(device.torch_device) for device in self._devices)
+        count = self._workload.gpus or 1 if self.device.index is not None else 1
+        return (self.device, *(torch.device(self.device.type, index) for index in range(1, count)))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -140,7 +155,7 @@ class Fit:
     def _hardware(self) -> Device:
         from .engine.devices import local_device
 
-        return self._given_hardware or local_device(self._workload.device)
+        return self._devices[0] if self._devices else local_device(self._workload.device)
 
     def _builder(self) -> Builder:
         from .engine.build import Builder

@@ -9,14 +9,14 @@ from _pytest.pytester import SysModulesSnapshot
 from hypothesis import settings
 from support import LLAMA_8B, TINY_LLAMA, write_config
 
-from pytest_fitcheck import _api
-from pytest_fitcheck.probe import prober
+from pytest_fitcheck import _api, _checker
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("quick")
 
 # pytester moves HOME, and the model cache should not move with it.
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+os.environ.pop("GITHUB_STEP_SUMMARY", None)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
@@ -60,7 +60,7 @@ def run(pytester, monkeypatch):
         def close(self):
             pass
 
-    monkeypatch.setattr(prober, "host_worker", Borrowed)
+    monkeypatch.setattr(_checker, "host_worker", lambda threads: Borrowed())
     monkeypatch.setenv("COLUMNS", "80")
 
     def run(*args, source=None, fresh=False):

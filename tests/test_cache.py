@@ -20,7 +20,7 @@ def test_results_last_until_something_changes(run, pytester, monkeypatch):
     first = run(source=TWICE)
     assert cached(first) == [False, True]
     with monkeypatch.context() as patch:
-        patch.setattr("pytest_fitcheck.probe.prober.host_worker", lambda: Unusable())
+        patch.setattr("pytest_fitcheck._checker.host_worker", lambda threads: Unusable())
         again = run()
     assert cached(again) == [True, True]
     assert again.cases[1] == first.cases[1]

@@ -8,7 +8,7 @@ from .decision import Attempt, Decision, Verdict
 from .device import Target
 from .ladder import Ladder, Limits, Probe, make_attempt
 from .permissions import EVERYTHING, Permissions, leave_for, safe_fields
-from .result import DECLARED, Memory, Outcome, Result
+from .result import DECLARED, RECORDED, Memory, Outcome, Result
 from .units import format_apart, format_size
 from .workload import Workload, arithmetic, changes, spell, training
 
@@ -115,7 +115,7 @@ def _advice(
         memory, capacity = first.result.memory, target.capacity_bytes
         if memory and capacity is not None and memory.resident_bytes > capacity:
             return f"; weights and state alone take {format_size(memory.resident_bytes)}"
-        return "; no fallback fits" if memory and memory.source != DECLARED else ""
+        return "; no fallback fits" if memory and memory.source not in (DECLARED, RECORDED) else ""
     fields = changes(first.workload, found.workload)
     needed = leave_for(fields)
     if first.workload.mode != "train":

@@ -46,6 +46,7 @@ class Attempt:
         return {
             "workload": self.workload.replace(**self.result.defaults).describe(),
             "result": str(self.result.outcome),
+            "peak_allocated_bytes": memory and memory.peak_allocated_bytes,
             "tight": self.tight,
             "takes_tokens": self.takes_tokens,
             "strategy": self.strategy,

@@ -30,6 +30,10 @@ class DoesNotFit(FitcheckError):
     """Even the smallest batch runs out of memory."""
 
 
+class WaitExpired(FitcheckError):
+    """The memory that a test or a dry run needs did not come free in time."""
+
+
 class Undecidable(FitcheckError):
     """There is no answer. ``transient`` says that asking again may give one."""
 

@@ -6,8 +6,11 @@ import os
 from pathlib import Path
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
-    """Replace ``path`` in one step, creating its folder. A symbolic link is written through."""
+def write_atomically(path: Path, content: str | bytes, *, durable: bool = True) -> None:
+    """Replace ``path`` in one step, creating its folder. A symbolic link is written through.
+
+    A ``durable`` file also survives a loss of power.
+    """
     data = content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content
     if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
         path.write_bytes(data)
@@ -19,7 +22,8 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         with draft.open("xb") as stream:
             stream.write(data)
             stream.flush()
-            os.fsync(stream.fileno())
+            if durable:
+                os.fsync(stream.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ from .decision import Attempt
 from .device import Target
 from .fields import FOUR_BIT, MIXED, QUANTIZED
 from .permissions import Permissions, leave_for
-from .result import DECLARED, Outcome, Result
+from .result import DECLARED, RECORDED, Outcome, Result
 from .search import divisors, largest_passing
 from .support import sixteen_bit, without_bf16
 from .workload import Workload, arithmetic, changes, training
@@ -115,7 +115,7 @@ class Ladder:
     def _steps(self, start: Attempt) -> list[dict[str, Any]]:
         """The allowed ways to use less memory, those that give up least first."""
         workload, model = _resolved(start), start.result.model
-        if start.result.source == DECLARED:  # no setting changes a declared need
+        if start.result.source in (DECLARED, RECORDED):  # no setting changes such a need
             return []
         steps: list[dict[str, Any]] = []
         if workload.batch_size > 1:

@@ -23,7 +23,7 @@ class Outcome(Word):
     UNKNOWN = "unknown"
 
 
-SIMULATED, MEASURED, DECLARED = "simulated", "measured", "declared"
+SIMULATED, MEASURED, RECORDED, DECLARED = "simulated", "measured", "recorded", "declared"
 
 
 @dataclass(frozen=True, kw_only=True)

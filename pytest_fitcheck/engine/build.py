@@ -95,6 +95,10 @@ class Builder:
                 site.fill(model)
             site.place(model)
 
+        if self._quantized and any(
+            p.dim() == 3 and "experts" in n for n, p in model.named_parameters()
+        ):
+            self.notes.append("bitsandbytes leaves this model's fused expert weights unquantized")
         if training(workload) and self._quantized:
             adapters.prepare_for_kbit_training(model)
         if training(workload) and workload.gradient_checkpointing:

@@ -46,6 +46,22 @@ class DispatchMode(TorchDispatchMode):
         return False  # dry runs turn compilation off, so the wrapper would only cost time
 
 
+class PassiveMode(TorchDispatchMode):
+    """A mode that only watches, and so does not stop ``torch.compile`` from compiling."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def peak_resets(device_type: str) -> list[tuple[Any, str]]:
+    """The functions that every way of resetting a device's peak counters ends in."""
+    names = (f"_{device_type}_resetPeakMemoryStats", "_accelerator_resetPeakStats")
+    return [(_C, name) for name in names if hasattr(_C, name)]
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 

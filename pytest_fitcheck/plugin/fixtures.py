@@ -21,7 +21,7 @@ def make_fit(request: pytest.FixtureRequest) -> Fit:
         fit = Fit(_requested(item))
     else:
         known = ruling.deciding.effective  # spares the test from reading the config again
-        fit = Fit(ruling.effective, hardware=ruling.device, changes=ruling.changes, known=known)
+        fit = Fit(ruling.effective, devices=ruling.devices, changes=ruling.changes, known=known)
     item.stash[FIT] = fit
     if isinstance(request.instance, unittest.TestCase) and not hasattr(
         type(request.instance), "fit"

@@ -16,11 +16,29 @@ OPTIONS: dict[str, tuple[str | None, str]] = {
     "fitcheck_heal": ("HOW", "for marks without heal: safe (default) or all; off overrides marks"),
     "fitcheck_json": ("PATH", "write the report as JSON"),
     "fitcheck_patch": ("PATH", "write the healed settings as YAML"),
+    "fitcheck_report": ("PATHS", "write the report as .md or .html; separate several with commas"),
+    "fitcheck_require": (
+        "DEVICE",
+        "stop unless this machine has gpu, cuda, rocm, xpu, mps or a card",
+    ),
+    "fitcheck_max_skips": ("N", "fail if fitcheck skips more tests than this"),
+    "fitcheck_fail_on": (
+        "LIST",
+        "fail on unknown, healed, too_big, unsupported, drift, nonfinite; or none",
+    ),
+    "fitcheck_strict": (None, "fail on all of those"),
+    "fitcheck_record": (None, "write each test's peak to fitcheck.lock"),
+    "fitcheck_matrix": ("PATH", "write a plan's lanes as a GitHub Actions matrix"),
+    "fitcheck_lane": ("CARD", "run only this card's share of the plan in --fitcheck-lanes"),
+    "fitcheck_lanes": ("PATH", "the JSON report of a plan"),
     "fitcheck_timeout": ("SECONDS", "the time limit of one dry run (default 300)"),
 }
 SETTINGS = {
     "fitcheck_headroom": "the share of capacity that a healed test leaves free (default 0.1)",
     "fitcheck_max_attempts": "the most dry runs spent on healing one case (default 10)",
+    "fitcheck_wait": "the most seconds that an xdist worker waits for memory (default 1800)",
+    "fitcheck_drift_tolerance": "the share by which a recorded peak may grow (default 0.1)",
+    "fitcheck_lock": "the file of recorded peaks (default fitcheck.lock)",
     "fitcheck_cache_dir": "where results are kept (default: within pytest's cache)",
 }
 

@@ -1,4 +1,4 @@
-"""Showing that a slow dry run is under way."""
+"""Showing that a slow dry run or a wait is under way."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class ProgressLine:
         if writer and writer.hasmarkup and sys.__stdout__ and self._is_terminal():
             room = writer.fullwidth - writer.width_of_current_line - 1
             wanted = what is not None and seconds >= _LIVE_AFTER_SECONDS
-            text = f"dry run, {seconds:.0f} s: {what}"[: max(room, 0)] if wanted else ""
+            text = f"{seconds:.0f} s: {what}"[: max(room, 0)] if wanted else ""
             if text != self._shown:
                 self._write((_RESTORE_AND_ERASE if self._shown else _SAVE_CURSOR) + text, remote)
                 self._shown = text
@@ -36,7 +36,7 @@ class ProgressLine:
             self._next_log = _FIRST_LOG_SECONDS
         elif seconds >= self._next_log:
             self._next_log += _LOG_EVERY_SECONDS
-            self._write(f"\nfitcheck: still probing {what}, {seconds:.0f} s\n", remote)
+            self._write(f"\nfitcheck: {what}, {seconds:.0f} s so far\n", remote)
 
     def _is_terminal(self) -> bool:
         return bool(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,11 +11,11 @@ import pytest
 from .._checker import Checker
 from ..core.batch_search import MAX_BATCH
 from ..core.decision import SKIPS, Decision, Verdict
-from ..core.device import Device
+from ..core.device import Device, Target
 from ..core.errors import InvalidInput
 from ..core.fields import HEALABLE
 from ..core.permissions import Permissions
-from ..core.result import DECLARED
+from ..core.result import DECLARED, MEASURED
 from ..core.workload import Workload, open_sizes
 from .marker import Marking, read_marks, wide_fields
 from .settings import Settings
@@ -29,9 +30,11 @@ class Ruling:
     deciding: Decision
     """The case that says what happens to the test."""
     changes: dict[str, Any] = field(default_factory=dict)
-    device: Device | None = None
+    devices: Sequence[Device] = ()
     sizes: dict[str, int] = field(default_factory=dict)
     """The numbers that words such as ``"max"`` came to."""
+    here: Decision | None = None
+    """The decision for this machine, if the test is to run."""
     arrived: set[str] = field(default_factory=set)
     """Healed fields that reached the test through its arguments."""
 
@@ -50,7 +53,13 @@ def rule_on(item: pytest.Item, settings: Settings, checker: Checker) -> Ruling |
     if marking is None:
         return None
     workload, leave = marking.workload, _permissions(item, marking, settings.heal)
-    cases = [checker.decide(workload, target, leave) for target in targets]
+
+    def recorded(target: Target) -> int | None:
+        """A run that records does not let an old figure skip the test that would correct it."""
+        peaks = {} if settings.record and not settings.plan else settings.peaks[MEASURED]
+        return peaks.get(checker.kind_of(target.device), {}).get(item.nodeid) if peaks else None
+
+    cases = [checker.decide(workload, t, leave, recorded=recorded(t)) for t in targets]
     deciding = min(cases, key=_severity, default=None)
     if deciding and (settings.plan or deciding.verdict in (Verdict.INVALID, *SKIPS)):
         return Ruling(marking, cases, deciding)
@@ -60,12 +69,16 @@ def rule_on(item: pytest.Item, settings: Settings, checker: Checker) -> Ruling |
     changes = deciding.changes if deciding else {}
     words = open_sizes(workload)
     largest = min((case.effective.batch_size for case in cases), default=MAX_BATCH)
-    here = checker.decide(workload.replace(**changes), local, leave, max_batch=largest)
+    here = checker.decide(
+        workload.replace(**changes), local, leave, max_batch=largest, recorded=recorded(local)
+    )
     if deciding is None or here.verdict not in (Verdict.FITS, Verdict.UNKNOWN):
         cases += [] if here.target in settings.targets else [here]
         deciding = here
     sizes = {name: getattr(here.effective, name) for name in words}
-    return Ruling(marking, cases, deciding, {**changes, **here.changes}, local.device, sizes)
+    count = workload.gpus or 1
+    devices = checker.cards_like(local.device, count)[:count]
+    return Ruling(marking, cases, deciding, {**changes, **here.changes}, devices, sizes, here)
 
 
 def _severity(case: Decision) -> tuple[int, int]:

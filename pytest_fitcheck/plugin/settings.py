@@ -14,9 +14,13 @@ import pytest
 
 from .._checker import PROBES, CheckerSettings
 from ..core.errors import InvalidInput, unknown_name
+from ..core.gates import CONDITIONS, Gates
 from ..core.ladder import Limits
+from ..core.lockfile import Peaks, read_peaks
 from ..core.units import parse_size
 from ..profiles.catalogue import catalogue, parse_target
+from ..profiles.requirement import parse_requirement
+from .lanes import LaneFilter, read_lanes
 from .options import OPTIONS, flag
 
 _T = TypeVar("_T")
@@ -30,6 +34,17 @@ class Settings:
     heal: str
     json_path: Path | None
     patch_path: Path | None
+    matrix_path: Path | None
+    report_paths: tuple[Path, ...]
+    step_summary: Path | None
+    require: str | None
+    gates: Gates
+    lane: LaneFilter | None
+    record: bool
+    lock_path: Path
+    peaks: Peaks
+    drift_tolerance: float
+    wait: float
 
 
 def read_settings(config: pytest.Config) -> Settings:
@@ -40,7 +55,9 @@ def read_settings(config: pytest.Config) -> Settings:
         headroom=read("fitcheck_headroom", _share, Limits.headroom),
         max_attempts=read("fitcheck_max_attempts", _whole(1), Limits.max_attempts),
     )
+    require = read("fitcheck_require", lambda text: parse_requirement(text, catalogue(cards)), None)
     checker = CheckerSettings(
+        fresh_profile=require is not None,
         probe=read("fitcheck_probe", _one_of(*PROBES), CheckerSettings.probe),
         cap_bytes=read("fitcheck_memory", parse_size, None),
         cards=cards,
@@ -48,14 +65,74 @@ def read_settings(config: pytest.Config) -> Settings:
         limits=limits,
         cache_folder=read.path("fitcheck_cache_dir") or _default_cache(config),
     )
+    plan, record = read("fitcheck_plan", bool, False), read("fitcheck_record", bool, False)
+    targets: tuple[str, ...] = read("fitcheck_target", lambda text: _targets(text, cards), ())
+    if read.flagged("fitcheck_matrix") and not (plan and targets):
+        raise pytest.UsageError("--fitcheck-matrix needs --fitcheck-plan and --fitcheck-target")
+    lock_path = read.path("fitcheck_lock") or config.rootpath / "fitcheck.lock"
+    step_summary = os.environ.get("GITHUB_STEP_SUMMARY")
+    try:
+        peaks = read_peaks(_writable(lock_path) if record and read.writes else lock_path)
+    except InvalidInput as error:
+        raise pytest.UsageError(f"fitcheck: {error}") from None
     return Settings(
         checker=checker,
-        plan=read("fitcheck_plan", bool, False),
-        targets=read("fitcheck_target", lambda text: _targets(text, cards), ()),
+        plan=plan,
+        targets=targets,
         heal=read("fitcheck_heal", _one_of("safe", "all", "off"), "safe"),
-        patch_path=read.output("fitcheck_patch"),
         json_path=read.output("fitcheck_json"),
+        patch_path=read.output("fitcheck_patch"),
+        matrix_path=read.output("fitcheck_matrix") if plan and targets else None,
+        report_paths=_reports(read, step_summary),
+        step_summary=Path(step_summary) if step_summary else None,
+        require=require,
+        gates=_gates(read, plan),
+        lane=_lane(read),
+        record=record,
+        lock_path=lock_path,
+        peaks=peaks,
+        drift_tolerance=read("fitcheck_drift_tolerance", _share, 0.1),
+        wait=read("fitcheck_wait", _seconds, 1800.0),
     )
+
+
+def _gates(read: _Reader, plan: bool) -> Gates:
+    """A plan fails on ``unknown`` unless it is told to fail on ``none``."""
+    word = _one_of(*CONDITIONS, "none")
+    named = read(
+        "fitcheck_fail_on", lambda text: {word(n) for n in _names(text) or [text]}, set[str]()
+    )
+    overridden = read.flagged("fitcheck_fail_on") and not read.flagged("fitcheck_strict")
+    if read("fitcheck_strict", bool, False) and not overridden:
+        named = set(CONDITIONS)
+    if plan and "none" not in named:
+        named.add("unknown")
+    return Gates(named, read("fitcheck_max_skips", _whole(0), None))
+
+
+def _lane(read: _Reader) -> LaneFilter | None:
+    def select(card: str) -> LaneFilter:
+        path = read.path("fitcheck_lanes")
+        if path is None:
+            raise InvalidInput("it needs --fitcheck-lanes, the JSON report of a plan")
+        return LaneFilter(read_lanes(path), card.strip().lower())
+
+    lane = read("fitcheck_lane", select, None)
+    if lane is None and read.flagged("fitcheck_lanes"):
+        raise pytest.UsageError("--fitcheck-lanes needs --fitcheck-lane, the card to run")
+    return lane
+
+
+def _reports(read: _Reader, step_summary: str | None) -> tuple[Path, ...]:
+    def check(name: str) -> Path:
+        if Path(name).suffix.lower() not in (".md", ".html", ".htm"):
+            raise InvalidInput(f"{name!r} must end in .md or .html")
+        return _writable(read.resolve("fitcheck_report", name))
+
+    def paths(text: str) -> tuple[Path, ...]:
+        return tuple(check(name) for name in _names(text) or [text] if name != step_summary)
+
+    return read("fitcheck_report", paths, ()) if read.writes else ()
 
 
 class _Reader:
@@ -66,28 +143,36 @@ class _Reader:
 
     def __call__(self, name: str, parse: Callable[[Any], _T], default: _T) -> _T:
         try:
-            if self._flagged(name):
+            if self.flagged(name):
                 return parse(self._config.getoption(name))
             value = self._ini(name)
             return default if value in (None, "", []) else parse(value)
         except (TypeError, ValueError) as error:
             raise pytest.UsageError(
-                f"{flag(name) if self._flagged(name) else name}: {error}"
+                f"{flag(name) if self.flagged(name) else name}: {error}"
             ) from None
 
-    def path(self, name: str, check: Callable[[Path], Path] = Path) -> Path | None:
+    @property
+    def writes(self) -> bool:
+        """Only the controller writes files."""
+        return not hasattr(self._config, "workerinput")
+
+    def resolve(self, name: str, text: str) -> Path:
         """Paths in flags start at the current folder, and those in ini files at the rootdir."""
-        config = self._config
-        base = config.invocation_params.dir if self._flagged(name) else config.rootpath
-        return self(
-            name, lambda text: check(base / Path(os.path.expandvars(text)).expanduser()), None
-        )
+        base = self._config.invocation_params.dir if self.flagged(name) else self._config.rootpath
+        return base / Path(os.path.expandvars(text)).expanduser()
+
+    def path(self, name: str) -> Path | None:
+        return self(name, lambda text: self.resolve(name, text), None)
 
     def output(self, name: str) -> Path | None:
-        remote = hasattr(self._config, "workerinput")  # only the controller writes files
-        return None if remote else self.path(name, _writable)
+        return (
+            self(name, lambda text: _writable(self.resolve(name, text)), None)
+            if self.writes
+            else None
+        )
 
-    def _flagged(self, name: str) -> bool:
+    def flagged(self, name: str) -> bool:
         return name in OPTIONS and self._config.getoption(name) is not None
 
     def _ini(self, name: str) -> Any:
@@ -147,8 +232,12 @@ def _share(text: str) -> float:
     return share
 
 
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in re.split("[,\n]", text) if name.strip()]
+
+
 def _targets(text: str, cards: tuple[str, ...]) -> tuple[str, ...]:
-    names = tuple(dict.fromkeys(filter(None, (n.strip().lower() for n in re.split("[,\n]", text)))))
+    names = tuple(dict.fromkeys(_names(text.lower())))
     if not names:
         raise InvalidInput("name at least one card, such as t4")
     for name in names:

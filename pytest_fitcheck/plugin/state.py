@@ -1,8 +1,8 @@
-"""The keys under which the plugin keeps its state."""
+"""What the parts of the plugin share: stash keys, and the record on each report."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
@@ -14,3 +14,17 @@ if TYPE_CHECKING:
 CHECKER: pytest.StashKey[Checker] = pytest.StashKey()
 RULING: pytest.StashKey[Ruling | None] = pytest.StashKey()
 FIT: pytest.StashKey[Fit] = pytest.StashKey()
+PEAK: pytest.StashKey[int] = pytest.StashKey()
+HALT: pytest.StashKey[tuple[BaseException, str | None]] = pytest.StashKey()
+
+
+def halt(item: pytest.Item, outcome: BaseException, status: str | None = None) -> NoReturn:
+    """End a test in its setup. ``status`` is a word of its own to report a skip under."""
+    item.stash[HALT] = outcome, status
+    raise outcome
+
+
+def record_of(report: pytest.TestReport) -> dict[str, Any]:
+    """fitcheck's part of a report. It holds plain data, which xdist carries along."""
+    record: dict[str, Any] = vars(report).setdefault("fitcheck", {})
+    return record

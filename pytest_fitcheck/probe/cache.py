@@ -80,7 +80,9 @@ class Cache:
             body = json.dumps([value, files]).encode()
             self._file_digest.cache_clear()  # the worker may have just downloaded one of them
             with contextlib.suppress(OSError):
-                write_atomically(self._folder / f"{key}.json", _checksum(key, body) + b"\n" + body)
+                write_atomically(
+                    self._folder / f"{key}.json", _checksum(key, body) + b"\n" + body, durable=False
+                )
 
     @contextlib.contextmanager
     def turn(self, key: str, tick: Callable[[], None]) -> Iterator[None]:

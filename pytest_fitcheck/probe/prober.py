@@ -21,14 +21,20 @@ from .wire import encode_workload, source_of
 Progress = Callable[[str | None, float], None]
 """Told what is being waited for and for how many seconds, and ``None`` when the wait is over."""
 
+Prepare = Callable[[], Mapping[str, Any]]
+"""Called only if a dry run is needed. What it returns joins the request, but not the cache key."""
+
 _START_SECONDS = 300.0  # importing torch from a cold network drive is no fault of a dry run
 _RAM_MARGIN = 256 * MIB
 _NO_CARDS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 
 
-def host_worker() -> Worker:
+def host_worker(threads: int | None = None) -> Worker:
     """A worker for simulations and CPU runs. It sees no card, so it can stay alive."""
-    return Worker(_NO_CARDS)
+    limit = (
+        {"OMP_NUM_THREADS": str(threads)} if threads and "OMP_NUM_THREADS" not in os.environ else {}
+    )
+    return Worker({**_NO_CARDS, **limit})
 
 
 class Prober:
@@ -40,7 +46,10 @@ class Prober:
         free_ram: Callable[[], int],
         progress: Progress | None = None,
         worker: Worker | None = None,
+        run_cache: Cache | None = None,
     ) -> None:
+        """``run_cache`` is shared with this run's other processes on the host, and ends with it."""
+        self._run_cache = run_cache
         self._cache = cache
         self._timeout = timeout
         self._free_ram = free_ram
@@ -51,23 +60,22 @@ class Prober:
         self._session = os.urandom(8).hex()
 
     def simulate(self, workload: Workload, target: Target) -> Result:
-        return self._dry_run(SIMULATED, workload, target, {})
+        return self._dry_run(SIMULATED, workload, target)
 
-    def measure(self, workload: Workload, target: Target, *, others_bytes: int | None) -> Result:
-        """``others_bytes`` is what other processes hold on the card, if that is known."""
-        return self._dry_run(MEASURED, workload, target, {"others_bytes": others_bytes})
+    def measure(self, workload: Workload, target: Target, prepare: Prepare) -> Result:
+        return self._dry_run(MEASURED, workload, target, prepare)
 
     def profile_model(self, workload: Workload, target: Target) -> Result:
-        return self._dry_run("profile", workload, target, {})
+        return self._dry_run("profile", workload, target)
 
     def predict_batch(self, workload: Workload, target: Target, budget: int) -> int | None:
         """A guess at the largest batch, up to the workload's own, that needs at most ``budget``."""
-        result = self._dry_run("predict", workload, target, {}, budget=budget)
+        result = self._dry_run("predict", workload, target, budget=budget)
         return result.defaults["batch_size"] if result.outcome is Outcome.OK else None
 
     def dataset_length(self, workload: Workload, target: Target) -> Result:
         """Its ``defaults`` hold the number that ``seq_len`` stands for."""
-        return self._dry_run("dataset", workload, target, {})
+        return self._dry_run("dataset", workload, target)
 
     def inspect(self, identity: Mapping[str, Any], *, fresh: bool = False) -> Mapping[str, Any]:
         """The accelerators that torch can use. A device that failed is tried again next time."""
@@ -99,9 +107,8 @@ class Prober:
         return software()
 
     def _dry_run(
-        self, how: str, workload: Workload, target: Target, now: dict[str, Any], **more: int
+        self, how: str, workload: Workload, target: Target, prepare: Prepare = dict, **more: int
     ) -> Result:
-        """``now`` describes the moment, and is not part of the key."""
         device = vars(target.device)
         request = {
             "do": how,
@@ -114,7 +121,7 @@ class Prober:
         result = self._results.get(key) or self._stored(key)
         if result is None:
             started = time.monotonic()
-            what = f"{workload.describe()['model']} on {target.label} ({how})"
+            what = f"dry run of {workload.describe()['model']} on {target.label} ({how})"
 
             def tick() -> None:
                 self._progress(what, time.monotonic() - started)
@@ -122,8 +129,8 @@ class Prober:
             on_card = how == MEASURED and target.device.kind != "cpu"
             worker = self._card_worker if on_card else self._host_worker
             try:
-                with self._cache.turn(key, tick):
-                    full = {**request, **now, "device": device}
+                full = {**request, "device": device, **prepare()}
+                with (self._run_cache or self._cache).turn(key, tick):
                     result = self._stored(key) or self._ask(worker, key, full, tick)
             finally:
                 self._progress(None, 0)
@@ -133,7 +140,7 @@ class Prober:
         return result
 
     def _stored(self, key: str) -> Result | None:
-        data = self._cache.get(key)
+        data = self._cache.get(key) or (self._run_cache.get(key) if self._run_cache else None)
         return None if data is None else Result.from_json({**data, "cached": True})
 
     def _ask(
@@ -144,14 +151,13 @@ class Prober:
             ram = max(self._free_ram() - _RAM_MARGIN, _RAM_MARGIN)
             request = {**request, "free_ram": ram, "session": self._session}
             reply = worker.ask(request, timeout=self._timeout, ram_limit=ram, tick=tick)
+            result, files = Result.from_json(reply["result"]), reply["files"]
         except Undecidable as error:
-            return Result(
-                outcome=Outcome.UNKNOWN,
-                source=source_of(request),
-                message=str(error),
-                transient=True,
+            source, files = source_of(request), {}
+            result = Result(
+                outcome=Outcome.UNKNOWN, source=source, message=str(error), transient=True
             )
-        result = Result.from_json(reply["result"])
-        if not result.transient:
-            self._cache.put(key, reply["result"], reply["files"])
+        for cache in (self._run_cache, None if result.transient else self._cache):
+            if cache:
+                cache.put(key, dataclasses.asdict(result), files)
         return result

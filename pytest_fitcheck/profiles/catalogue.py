@@ -46,6 +46,30 @@ def parse_target(text: str, cards: Mapping[str, Device]) -> Target:
     return Target(label=label, device=card, count=count)
 
 
+def is_card(device: Device, card: Device) -> bool:
+    """Whether a real device is a catalogue's card. Names are matched by whole words.
+
+    The words of a form factor or a memory size may differ, so the memory has to agree instead.
+    """
+
+    def model(name: str) -> set[str]:
+        words = re.findall(r"[a-z0-9]+", name.lower())
+        return {
+            w for w in words if not re.fullmatch(r"\d+gb|sxm\d?|pcie|hbm\w*|nvidia|tesla|amd", w)
+        }
+
+    sizes = device.total_bytes, card.total_bytes
+    alike = not (sizes[0] and sizes[1]) or abs(sizes[0] - sizes[1]) < 0.1 * sizes[1]
+    return device.kind == card.kind and model(card.name) == model(device.name) and alike
+
+
+def kind_of(device: Device, cards: Mapping[str, Device]) -> str:
+    """What recorded peaks are filed under: ``cpu``, a card's alias, or else the device's name."""
+    if device.kind == "cpu":
+        return "cpu"
+    return next((alias for alias, card in cards.items() if is_card(device, card)), device.name)
+
+
 def with_context(device: Device) -> Device:
     """Give a card the context size on record for it, or for the nearest compute capability."""
     if device.context_bytes or device.kind not in ("cuda", "rocm"):

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from ..core.units import format_size
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,26 @@ def read_driver() -> Driver:
         return Driver(ask(pynvml.nvmlSystemGetDriverVersion), tuple(cards))
     finally:
         ask(pynvml.nvmlShutdown)
+
+
+def other_processes() -> list[str]:
+    """Who else holds memory on any card, in words."""
+    import pynvml
+
+    found = []
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                found += [
+                    f"process {process.pid} ({format_size(process.usedGpuMemory)} on card {index})"
+                    for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+                    if process.pid != os.getpid()
+                ]
+        finally:
+            pynvml.nvmlShutdown()
+    return found
 
 
 def visible(cards: Sequence[Card], setting: str | None) -> list[Card]:

@@ -1,36 +1,42 @@
-"""The report as JSON, and the healed settings as YAML."""
+"""The report as data: JSON, the healed settings as YAML, and a GitHub Actions matrix."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..core.device import Hardware
+from .run import Case, Run
 
 SCHEMA = 1
 
-Case = Mapping[str, Any]
 
-
-def as_json(hardware: Hardware, cases: Sequence[Case]) -> str:
+def as_json(run: Run) -> str:
     """One case to a line, which keeps a large report quick to write and easy to search."""
-    lines = ",\n".join(json.dumps(case) for case in cases)
-    machine = json.dumps(hardware.describe())
-    return f'{{"schema": {SCHEMA},\n"hardware": {machine},\n"cases": [\n{lines}\n]}}\n'
+    names = ("hardware", "workers", "failures", "drift", "leaks", "peaks")
+    parts = {"schema": SCHEMA, **{name: getattr(run, name) for name in names}}
+    if run.lanes:
+        parts |= {"lanes": run.lanes.tests, "unplaced": run.lanes.unplaced}
+    head = "".join(f'"{name}": {json.dumps(value)},\n' for name, value in parts.items())
+    cases = ",\n".join(json.dumps(case) for case in run.cases)
+    return f'{{{head}"cases": [\n{cases}\n]}}\n'
+
+
+def as_matrix(run: Run) -> str:
+    lanes = run.lanes.tests if run.lanes else {}
+    return json.dumps({"include": [{"card": c, "tests": len(t)} for c, t in lanes.items()]}) + "\n"
 
 
 def healed_fields(case: Case) -> dict[str, Any]:
     return {name: case["effective"][name] for name in case["changed"]}
 
 
-def as_patches(cases: Sequence[Case]) -> str:
+def as_patches(run: Run) -> str:
     """The healed settings, as the fields to put in each test's mark."""
     import yaml
 
     patches = [
         {"nodeid": case["nodeid"], "target": case["target"], "fits": healed_fields(case)}
-        for case in cases
+        for case in run.cases
         if case["changed"]
     ]
     return yaml.safe_dump({"schema": SCHEMA, "patches": patches}, sort_keys=False)

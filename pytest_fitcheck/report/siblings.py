@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 
-from .data import Case
+from .run import Case
 
 
 def repeats(cases: Sequence[Case], variants: Mapping[str, str]) -> dict[int, str]:

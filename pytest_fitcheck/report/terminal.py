@@ -11,7 +11,9 @@ from ..core.decision import Verdict
 from ..core.device import Device, Hardware, Target
 from ..core.units import format_size
 from ..core.workload import spell
-from .data import Case, healed_fields
+from .data import healed_fields
+from .run import Case, Run, count
+from .tables import attempt_rows, has_story, matrix_rows, need_of, printable
 
 Line = tuple[str, str | None]
 """Its text and its colour."""
@@ -46,26 +48,30 @@ def header(hardware: Hardware, targets: Sequence[Target], probe: str, cap: int |
     ]
 
 
-def summary(cases: Sequence[Case], width: int, *, everything: bool) -> Iterator[Line]:
+def summary(run: Run, width: int, *, everything: bool) -> Iterator[Line]:
     """A table of cases, then the story of each that did not simply fit.
 
     Unless ``everything`` is asked for, a long run leaves out plain fits, and then the overflow.
     """
-    if not cases:
-        yield "no test that ran is marked with @pytest.mark.fits", None
-        return
-    cases = sorted(cases, key=lambda case: case["nodeid"].partition("::")[0])
-    listed = cases
-    if len(cases) > _MAX_ROWS and not everything:
-        listed = [case for case in cases if case["verdict"] != Verdict.FITS][:_MAX_ROWS]
-    yield from _case_table(listed, width)
-    if len(listed) < len(cases):
-        yield f"{count(len(cases) - len(listed), 'case')} not listed; -v lists all", None
+    tests = run.by_test()
+    cases = [case for by_target in tests.values() for case in by_target.values()]
+    listed = list(tests)
+    if len(listed) > _MAX_ROWS and not everything:
+        odd = (t for t in tests if any(c["verdict"] != Verdict.FITS for c in tests[t].values()))
+        listed = list(odd)[:_MAX_ROWS]
+    if len(run.cards) > 1:
+        head, *rows = matrix_rows(run, needs=False)
+        rows = [row for row in rows if len(listed) == len(tests) or row[0] in listed]
+        yield from _table([head, *rows], [None] * len(rows), width)
+    else:
+        yield from _case_table([case for test in listed for case in tests[test].values()], width)
+    if len(listed) < len(tests):
+        yield f"{count(len(tests) - len(listed), 'case')} not listed; -v lists all", None
 
     groups: dict[Any, list[Case]] = {}
     for case in cases:
-        if case["verdict"] != Verdict.FITS or any(a["tight"] for a in case["attempts"][:1]):
-            key = case["verdict"], case["reason"], str(case["warnings"]), str(_attempt_rows(case))
+        if has_story(case):
+            key = case["verdict"], case["reason"], str(case["warnings"]), str(attempt_rows(case))
             groups.setdefault(key, []).append(case)
     ordered = sorted(groups.values(), key=lambda group: group[0]["verdict"] == Verdict.FITS)
     for group in ordered if everything else ordered[:_MAX_DETAILS]:
@@ -77,13 +83,13 @@ def summary(cases: Sequence[Case], width: int, *, everything: bool) -> Iterator[
     notes = Counter(note for case in cases for note in case["notes"])
     for note, number in notes.most_common(None if everything else _MAX_DETAILS):
         yield from _wrapped(f"note ({count(number, 'case')}): {note}", width, "")
-    tally = Counter(case["verdict"] for case in cases)
-    totals = ", ".join(f"{tally[verdict]} {verdict}" for verdict in Verdict if tally[verdict])
-    yield from _wrapped(f"{count(len(cases), 'case')}: {totals}", width, "")
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    findings = list(run.findings())
+    for finding in findings if everything else findings[:_MAX_ROWS]:
+        yield from _wrapped(finding, width, "", "yellow")
+    if len(findings) > _MAX_ROWS and not everything:
+        yield f"{len(findings) - _MAX_ROWS} more such lines; -v shows all", None
+    for sentence in (*run.background(), run.totals()):
+        yield from _wrapped(sentence, width, "")
 
 
 def _device(device: Device) -> str:
@@ -104,26 +110,34 @@ def _case_table(cases: Sequence[Case], width: int) -> Iterator[Line]:
     for case in cases:
         place = [case["target"], _capacity(case)]
         rows.append(
-            [*place, case["verdict"], _need(case), case["required_source"] or case["source"]]
+            [*place, case["verdict"], need_of(case), case["required_source"] or case["source"]]
         )
     title = "case"
     if len(places) == 1:  # say it once, and leave the room to the names
         rows = [row[2:] for row in rows]
         title = f"case on {cases[0]['target']} ({_capacity(cases[0])})"
-    head, *figures = _aligned(rows)
-    names = [
-        "  " + _printable(case["nodeid"].partition("::")[2] or case["nodeid"]) for case in cases
-    ]
+    names = [title, *(case["nodeid"] for case in cases)]
+    colours = [_COLOURS.get(case["verdict"]) for case in cases]
+    yield from _table([[name, *row] for name, row in zip(names, rows, strict=True)], colours, width)
+
+
+def _table(
+    rows: Sequence[Sequence[str]], colours: Sequence[str | None], width: int
+) -> Iterator[Line]:
+    """The first column holds node ids, which are grouped under their files and never cut."""
+    head, *figures = _aligned([row[1:] for row in rows])
+    title, *tests = (row[0] for row in rows)
+    names = ["  " + printable(test.partition("::")[2] or test) for test in tests]
     room = max(min(max(map(len, [title, *names])), width - 3 - max(map(len, [head, *figures]))), 4)
     yield f"{title[:room]:<{room}}  {head}", "bold"
     file = None
-    for case, name, cells in zip(cases, names, figures, strict=True):
-        if (here := case["nodeid"].partition("::")[0]) != file:
+    for test, name, cells, colour in zip(tests, names, figures, colours, strict=True):
+        if (here := test.partition("::")[0]) != file:
             yield from _wrapped(file := here, width, "")
-        if len(name) > room:  # a name is never cut: it gets lines of its own
-            yield from _wrapped(name.strip(), width, "  ", _COLOURS.get(case["verdict"]))
+        if len(name) > room:
+            yield from _wrapped(name.strip(), width, "  ", colour)
             name = ""
-        yield f"{name:<{room}}  {cells}", _COLOURS.get(case["verdict"])
+        yield f"{name:<{room}}  {cells}", colour
 
 
 def _details(group: Sequence[Case], width: int, everything: bool) -> Iterator[Line]:
@@ -144,7 +158,7 @@ def _details(group: Sequence[Case], width: int, everything: bool) -> Iterator[Li
         )
         yield from _wrapped(f"from arguments: {', '.join(pairs)}", width, "  ")
     if first["verdict"] in ("healed", "too_big", "unsupported") and first["requested"]["model"]:
-        rows = _attempt_rows(first)
+        rows = attempt_rows(first)
         for cells, row in zip(
             _aligned([row[:-1] for row in rows], pad_last=True), rows, strict=True
         ):
@@ -163,41 +177,8 @@ def _marker(fields: dict[str, Any], width: int) -> Iterator[Line]:
         yield line, None
 
 
-def _attempt_rows(case: Case) -> list[list[str]]:
-    sources = {attempt["required_source"] for attempt in case["attempts"]} - {None}
-    uniform = len(sources) <= 1
-    title = next(iter(sources), "need") if uniform else "need"
-    rows = [["precision", "length", "batch", "LoRA", "checkpoint", "result", title, "strategy"]]
-    for attempt in case["attempts"]:
-        workload, lora = attempt["workload"], attempt["workload"]["lora"]
-        rank = lora.get("r", 8) if isinstance(lora, dict) else 8 if lora is True else lora
-        accumulation = f"x{workload['grad_accum']}" if workload["grad_accum"] > 1 else ""
-        need = _need(attempt) + ("" if uniform else f" {attempt['required_source'] or ''}")
-        rows.append(
-            [
-                workload["precision"] or "own",
-                str(workload["seq_len"] or "-") if attempt["takes_tokens"] else "-",
-                f"{workload['batch_size']}{accumulation}",
-                f"r={rank}" if lora else "no",
-                "yes" if workload["gradient_checkpointing"] else "no",
-                "tight" if attempt["tight"] else attempt["result"],
-                need,
-                attempt["strategy"],
-            ]
-        )
-    return rows
-
-
 def _capacity(case: Case) -> str:
     return format_size(case["capacity_bytes"]) if case["capacity_bytes"] else "-"
-
-
-def _need(record: Case) -> str:
-    if record["required_bytes"] is None:
-        return "-"
-    return (">" if record["required_is_lower_bound"] else "") + format_size(
-        record["required_bytes"]
-    )
 
 
 def _aligned(rows: Sequence[Sequence[str]], *, pad_last: bool = False) -> list[str]:
@@ -209,9 +190,5 @@ def _aligned(rows: Sequence[Sequence[str]], *, pad_last: bool = False) -> list[s
 
 def _wrapped(text: str, width: int, indent: str, colour: str | None = None) -> Iterator[Line]:
     options: dict[str, Any] = {"initial_indent": indent, "subsequent_indent": indent + "  "}
-    for line in textwrap.wrap(_printable(text), width - 1, break_on_hyphens=False, **options):
+    for line in textwrap.wrap(printable(text), width - 1, break_on_hyphens=False, **options):
         yield line, colour
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)

@@ -1,0 +1,119 @@
+import sys
+
+import pytest
+
+
+def test_running_out_in_a_test_fails_it_and_says_what_was_expected(run):
+    source = """
+import pytest, torch
+
+@pytest.mark.fits(memory="5MiB")
+def test_it():
+    held = torch.ones(2 << 20)
+    torch.empty(1 << 60, dtype=torch.uint8)
+
+def test_on_purpose():
+    with pytest.raises(RuntimeError):
+        torch.empty(1 << 60, dtype=torch.uint8)
+"""
+    done = run(source=source)
+    done.assert_outcomes(failed=1, passed=1)
+    lines = [
+        "predicted: 5.0 MiB (declared)",
+        "actual: 8.0 MiB (measured)*",
+        "others holding memory: *",
+    ]
+    done.result.stdout.fnmatch_lines(lines)
+
+
+FAILS = """
+import gc, weakref, pytest, torch
+seen = []
+
+def inner(tensor):
+    seen.append(weakref.ref(tensor))
+    raise ValueError
+
+def test_fails():
+    local = torch.ones(3)
+    try:
+        inner(local)
+    except ValueError as error:
+        raise KeyError from error
+
+@pytest.fixture
+def freed(): return seen[0]() is None
+
+def test_next(freed): assert freed
+"""
+
+
+def test_a_failures_tensors_are_freed_before_the_next_setup(run):
+    done = run("--showlocals", source=FAILS)
+    done.assert_outcomes(failed=1, passed=1)
+    assert "local = tensor([1., 1., 1.])" in done.text
+
+
+def test_the_debugger_still_sees_them(pytester):
+    pytester.makepyfile(FAILS)
+    result = pytester.run(
+        sys.executable, "-m", "pytest", "--fitcheck", "--pdb", "-x", stdin=b"p local * 7\nc\n"
+    )
+    assert "tensor([7., 7., 7.])" in result.stdout.str()
+
+
+def test_memory_left_behind_is_reported_under_its_owner(run):
+    source = """
+import pytest, torch
+pytestmark = pytest.mark.fits(memory="1GiB")
+kept = []
+
+@pytest.fixture
+def own(): return torch.ones(5 << 20)
+
+@pytest.fixture(scope="module")
+def shared(): return torch.ones(6 << 20)
+
+def test_clean(own, shared): torch.ones(7 << 20)
+def test_leaks(): kept.append(torch.ones(4 << 20))
+
+class TestClass:
+    @classmethod
+    def setup_class(cls): cls.net = torch.ones(8 << 20)
+    def test_a(self): pass
+    def test_b(self): pass
+
+def test_last(shared): pass
+"""
+    done = run(source=source)
+    assert done.report["leaks"] == {
+        "test_it.py::test_leaks": 16 << 20,
+        "test_it.py::TestClass": 32 << 20,
+    }
+    assert "left behind: test_it.py::test_leaks keeps 16.0 MiB" in done.text
+
+
+@pytest.mark.parametrize("ending", ["pass", "raise MemoryError('std::bad_alloc')"])
+def test_a_sticky_error_names_one_test_and_the_rest_are_not_run(run, monkeypatch, ending):
+    import torch
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    source = f"""
+import pytest, torch
+
+def broken(): raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+def test_before(): pass
+
+def test_culprit():
+    torch.cuda.synchronize = broken
+    {ending}
+
+@pytest.mark.parametrize("n", range(50))
+def test_after(n): raise AssertionError
+"""
+    done = run(source=source)
+    assert (done.ret, "1 failed, 1 passed, 50 not run" in done.text) == (1, True)
+    assert "fitcheck: test_it.py::test_culprit left the device unusable" in done.text
+    assert "out of memory" not in done.text
