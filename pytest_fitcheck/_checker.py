@@ -152,7 +152,7 @@ class Checker:
         if not words:
             return decision
         others = [attempt for attempt in searched if changes(attempt.workload, workload)]
-        found = [f"the largest batch is {workload.batch_size}"] if searched and size else []
+        found = [f"the largest batch up to {max_batch} is {size}"] if searched and size else []
         return dataclasses.replace(
             decision,
             reason="; ".join([decision.reason, *found]),
@@ -166,7 +166,7 @@ class Checker:
         """The workload with a number, or else nothing, in place of a word in ``seq_len``."""
         if "seq_len" not in open_sizes(workload):
             return workload, Result(outcome=Outcome.OK, source=DECLARED, cached=True)
-        names = ("model", "task", "dataset", "text_field", "seq_len")
+        names = ("model", "task", "dataset", "text_field", "seq_len", "mode", "new_tokens")
         essentials = Workload(**{name: getattr(workload, name) for name in names})
         try:
             result = self.prober.dataset_length(essentials, self.local_target("cpu"))

@@ -17,6 +17,8 @@ def dataset_length(workload: Workload, device: Device) -> Result:
         if survey.model is None:
             return survey
         limit = survey.model.max_seq_len
+        if limit and workload.mode == "generate" and "seq2seq" not in (survey.model.task or ""):
+            limit = max(limit - workload.new_tokens + 1, 1)
     tokenizer = getattr(workload.model, "name_or_path", workload.model)
     try:
         try:
@@ -36,7 +38,7 @@ def dataset_length(workload: Workload, device: Device) -> Result:
     how = "estimated, with no tokenizer" if found.estimated else "by the model's tokenizer"
     notes.append(f"the dataset's {workload.seq_len} length is {length} tokens ({how})")
     if limit is not None and length > limit:
-        notes.append(f"rows have to be truncated to the model's {limit} positions")
+        notes.append(f"rows have to be truncated to the {limit} tokens that the model takes")
     return Result(
         outcome=Outcome.OK,
         source=DECLARED,

@@ -78,17 +78,19 @@ def _import_libraries(workload: dict[str, Any]) -> None:
 
 
 def _dry_run(request: dict[str, Any]) -> Result:
+    from . import _user_code
     from .engine import real, simulated
 
     how, capacity = request["do"], request["capacity"]
+    device = Device.from_json(request["device"])
     try:
-        workload = wire.decode_workload(request["workload"])
+        pretend = how != MEASURED and device.kind in ("cuda", "rocm")
+        workload = _user_code.decode(request["workload"], cuda=pretend)
     except BaseException as error:  # pytest's skip is not an Exception
         message = f"the worker could not import what the mark names: {one_line(error)}"
         return Result(
             outcome=Outcome.UNKNOWN, source=wire.source_of(request), message=message, transient=True
         )
-    device = Device.from_json(request["device"])
     if how == MEASURED:
         return real.measure(
             workload, device, capacity, request["free_ram"], request["others_bytes"]

@@ -84,7 +84,7 @@ def test_it(seq_len, expected, fit):
     monkeypatch.chdir(data.parent)
     done = run("../test_it.py")
     done.assert_outcomes(passed=2)
-    assert "truncated to the model's 1024 positions" in done.text
+    assert "truncated to the 1024 tokens" in done.text
     pytester.runpytest("../test_it.py").assert_outcomes(passed=2)
     data.write_text('{"text": "fine"}\n{"text": broken}\n')
     done = run("../test_it.py")

@@ -158,3 +158,13 @@ def test_it(precision, label):
     assert yaml.safe_load((pytester.path / "out/patch.yaml").read_text())["patches"] == [
         {"nodeid": done.cases[0]["nodeid"], "target": "t4", "fits": {"precision": "fp16"}}
     ]
+
+
+def test_split_takes_nested_listed_and_broadcast_values():
+    ids = torch.zeros(4, 3)
+    labels = [[1, 1, 1], [1, 1, -100], [1, -100, -100], [-100] * 3]
+    batch = {"more": {"ids": ids.numpy()}, "positions": ids[:1], "labels": labels, "flag": True}
+    parts = list(Fit(Workload(batch_size=2)).split(batch))
+    assert [weight for _, weight in parts] == [5 / 6, 1 / 6]
+    last = parts[1][0]
+    assert (len(last["more"]["ids"]), len(last["positions"]), last["labels"]) == (2, 1, labels[2:])

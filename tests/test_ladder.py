@@ -131,3 +131,12 @@ def test_emulated_bf16_is_left_only_by_name():
     workload = TRAIN.replace(precision="bf16-mixed")
     assert Bench(10**6, "t4").decide(workload, True).verdict == "fits"
     assert Bench(10**6, "t4").decide(workload, ["precision"]).changes == {"precision": "fp16-mixed"}
+
+
+def test_a_step_that_gets_no_answer_does_not_hide_the_next():
+    assert Bench(50_000, flaky=1).decide(TRAIN, True).changes == {"gradient_checkpointing": True}
+
+
+def test_batch_norm_keeps_two_rows():
+    bench = Bench(42_000, model=dataclasses.replace(MODEL, has_batch_norm=True), flaky=1)
+    assert bench.decide(TRAIN, ["batch_size"]).effective.batch_size == 2

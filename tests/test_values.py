@@ -94,3 +94,48 @@ def test_routing_to_experts_one_by_one_is_assumed_and_said_so():
     result = simulate(workload, "cpu")
     assert peak(result) == pytest.approx(peak(measure(workload)), rel=0.1)
     assert "/modeling_switch_transformers.py" in " ".join(result.notes)
+
+
+def samples(model, batch, optimizer):
+    assert model.generate(**batch, max_new_tokens=5, do_sample=True, top_p=0.9).shape == (1, 133)
+
+
+def test_sampling_runs_to_its_end():
+    workload = Workload(small_config("llama", eos_token_id=0), mode="generate", step=samples)
+    assert simulate(workload).outcome == "ok"
+
+
+def until_converged(model, batch, optimizer):
+    while model.weight.sum() > 0:
+        pass
+
+
+def to_the_host(model, batch, optimizer):
+    model.cpu()
+
+
+def test_a_loop_on_unknown_values_ends():
+    assert simulate(Workload(layer, step=until_converged)).outcome == "ok"
+
+
+def test_moving_the_model_away_does_not_make_it_fit():
+    assert simulate(Workload(layer, step=to_the_host)).outcome == "unknown"
+
+
+def test_the_usual_device_idiom_follows_the_target(run):
+    source = """
+import pytest, torch
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+def layer(): return torch.nn.Linear(2, 2)
+
+def step(model, batch, optimizer):
+    model.to(DEVICE)
+    held = torch.empty(2 << 30, device=DEVICE)
+    torch.empty(2 << 30, device="cuda" if torch.cuda.is_available() else "cpu")
+
+@pytest.mark.fits(model=layer, step=step)
+def test_it(): pass
+"""
+    done = run("--fitcheck-plan", "--fitcheck-target=t4,cpu,l4", source=source)
+    assert [case["peak_allocated_bytes"] >> 30 for case in done.cases] == [16] * 3

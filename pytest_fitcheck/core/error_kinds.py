@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from .errors import InvalidInput
 from .result import Word
 
 
@@ -120,6 +121,8 @@ def classify_error(exc: BaseException) -> ErrorKind:
     The outermost exception that has a kind decides. A message that could have several causes,
     such as "index out of range in self", is ``other``.
     """
+    if not isinstance(exc, BaseException):
+        raise InvalidInput(f"classify_error takes an exception, not {exc!r}")
     kinds = (_kind(link) for link in causes(exc))
     return next((kind for kind in kinds if kind is not ErrorKind.OTHER), ErrorKind.OTHER)
 

@@ -95,7 +95,7 @@ class Ladder:
         workload, last = start.workload, start
         taken: list[str] = []
         for fields in self._steps(start):
-            name = next(iter(fields))
+            name, before = next(iter(fields)), (workload, last, list(taken))
             workload = workload.replace(**fields)
             if name != "precision":
                 taken.append(name)
@@ -108,8 +108,10 @@ class Ladder:
                 for earlier in reversed(taken):
                     last = self._take_back(earlier, last, start, needed=earlier == name)
                 return last
-            if last.result.outcome not in (Outcome.OK, Outcome.OOM):
+            if last.result.transient:  # a crash or a hang would cost as much again
                 break
+            if last.result.outcome not in (Outcome.OK, Outcome.OOM):
+                workload, last, taken = before  # the model cannot take this step, but may the next
         return None
 
     def _steps(self, start: Attempt) -> list[dict[str, Any]]:
@@ -118,8 +120,8 @@ class Ladder:
         if start.result.source in (DECLARED, RECORDED):  # no setting changes such a need
             return []
         steps: list[dict[str, Any]] = []
-        if workload.batch_size > 1:
-            steps.append(with_batch(workload, 1))
+        if (smallest := _batches(start)[0]) < workload.batch_size:
+            steps.append(with_batch(workload, smallest))
         can_checkpoint = model is not None and model.supports_checkpointing
         if training(workload) and can_checkpoint and not workload.gradient_checkpointing:
             steps.append({"gradient_checkpointing": True})
@@ -154,7 +156,7 @@ class Ladder:
             attempt = self._try(at(value), strategy)
             return attempt.passed, exact_need(attempt.result)
 
-        values = divisors(original.batch_size) if name == "batch_size" else _lengths(original)
+        values = _batches(start) if name == "batch_size" else _lengths(original)
         tried = {value: self._known(at(value)) for value in (values[0], values[-1])}
         needs = {v: need for v, a in tried.items() if a and (need := exact_need(a.result))}
         if not needed and self._may_continue() and measure(values[-1])[0]:
@@ -197,6 +199,13 @@ def with_batch(workload: Workload, batch_size: int) -> dict[str, int]:
     """The fields for a smaller batch, with as many more accumulation steps."""
     effective = workload.batch_size * workload.grad_accum
     return {"batch_size": batch_size, "grad_accum": effective // batch_size}
+
+
+def _batches(attempt: Attempt) -> list[int]:
+    """The batch size and its divisors, ascending. Batch norm cannot train on a single row."""
+    model, sizes = attempt.result.model, divisors(attempt.workload.batch_size)
+    norms = model and model.has_batch_norm and training(attempt.workload)
+    return sizes[1:] if norms and len(sizes) > 1 else sizes
 
 
 def _lengths(workload: Workload) -> list[int]:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate")
 _INSTALLED = re.compile(r"[\\/](?:site|dist)-packages[\\/]")
 _NOT_PROJECT = (
     str(Path(os.__file__).parent) + os.sep,
@@ -20,3 +23,9 @@ def is_project_file(path: str) -> bool:
     """Editable installs count as the project: their code changes while their version stays."""
     absolute = os.path.isabs(path)  # noqa: PTH117
     return absolute and not path.startswith(_NOT_PROJECT) and not _INSTALLED.search(path)
+
+
+def is_users_module(namespace: Mapping[str, Any]) -> bool:
+    """Whether these are the globals of a project's module, and not of an editable library."""
+    file, package = namespace.get("__file__"), str(namespace.get("__name__")).partition(".")[0]
+    return isinstance(file, str) and is_project_file(file) and package not in LIBRARIES

@@ -22,6 +22,7 @@ from .dry_run import DryRun
 from .simulator import generation
 from .simulator.autocast import device_autocast
 from .simulator.kernels import device_kernels
+from .simulator.presence import cuda_present
 from .simulator.site import SimulatedSite
 from .simulator.stand_ins import stand_ins
 from .simulator.tracer import Choice, Tracer
@@ -111,7 +112,12 @@ def profile(workload: Workload, device: Device) -> Result:
 
 @contextlib.contextmanager
 def simulating(tracer: Tracer) -> Iterator[None]:
-    with device_kernels(tracer), device_autocast(tracer), stand_ins(tracer):
+    with (
+        device_kernels(tracer),
+        device_autocast(tracer),
+        stand_ins(tracer),
+        cuda_present(tracer.cuda_rules),
+    ):
         yield
 
 

@@ -22,25 +22,45 @@ def split_batch(
     """
     if not isinstance(batch, Mapping):
         raise InvalidInput(f"split takes a dict of tensors, not a {type(batch).__name__}")
-    lengths = {name: len(value) for name, value in batch.items() if _has_rows(value)}
-    if len(set(lengths.values())) != 1:
-        raise InvalidInput(f"a batch needs tensors with the same number of rows; found {lengths}")
-    total_rows = next(iter(lengths.values()))
+    lengths = dict(_lengths(batch))
+    total_rows = max(lengths.values(), default=0)
+    if not total_rows or not {1, total_rows}.issuperset(lengths.values()):
+        raise InvalidInput(f"a batch needs values with the same number of rows; found {lengths}")
     labels = batch.get("shift_labels", batch.get("labels"))
-    if isinstance(labels, torch.Tensor) and labels.dim() and not labels.is_floating_point():
-        skip_first = shifted and labels.dim() > 1 and "shift_labels" not in batch
-        counted = (labels[:, 1:] if skip_first else labels) != _IGNORED
-        terms = counted.reshape(total_rows, -1).sum(1).tolist()
-    else:
-        terms = [1] * total_rows
+    terms = _terms(labels, shifted and "shift_labels" not in batch) or [1] * total_rows
     total = sum(terms)
     if not total:
         raise InvalidInput("the batch has no label to learn from")
     for start in range(0, total_rows, rows):
         span = slice(start, start + rows)
         if count := sum(terms[span]):
-            yield {k: v[span] if k in lengths else v for k, v in batch.items()}, count / total
+            yield _part(batch, span, total_rows), count / total
+
+
+def _terms(labels: Any, shifted: bool) -> list[int] | None:
+    """How many terms of the loss each row gives, if the labels are classes."""
+    if not _has_rows(labels):
+        return None
+    rows = [torch.as_tensor(row) for row in labels]
+    if rows[0].is_floating_point():
+        return None
+    return [int(((row[1:] if shifted and row.dim() else row) != _IGNORED).sum()) for row in rows]
+
+
+def _lengths(batch: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, int]]:
+    for name, value in batch.items():
+        if isinstance(value, Mapping):
+            yield from _lengths(value, f"{prefix}{name}.")
+        elif _has_rows(value):
+            yield f"{prefix}{name}", len(value)
+
+
+def _part(value: Any, span: slice, total_rows: int) -> Any:
+    """A value with a single row is broadcast, so each part gets all of it."""
+    if isinstance(value, Mapping):
+        return {name: _part(inner, span, total_rows) for name, inner in value.items()}
+    return value[span] if _has_rows(value) and len(value) == total_rows else value
 
 
 def _has_rows(value: Any) -> bool:
-    return isinstance(value, list) or (isinstance(value, torch.Tensor) and value.dim() > 0)
+    return isinstance(value, list) or bool(getattr(value, "shape", ()))

@@ -60,6 +60,8 @@ def read_marks(item: pytest.Item) -> Marking | None:
             model if Path.cwd() == item.config.rootpath else item.config.rootpath / model
         )
     if isinstance(fields.get("dataset"), str | Path):
+        if not isinstance(fields.get("seq_len"), str) and "inputs" not in fields:
+            notes.append('the dataset plays no part unless seq_len is "p95" or "max"')
         fields["dataset"] = item.config.rootpath / Path(fields["dataset"]).expanduser()
     return Marking(Workload.from_fields(fields), bindings, tuple(notes))
 

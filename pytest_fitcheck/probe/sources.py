@@ -7,10 +7,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from ..core.project import is_project_file
+from ..core.project import LIBRARIES, is_project_file
 from .cache import file_digest
-
-_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate")
 
 
 class Sources:
@@ -31,7 +29,7 @@ class Sources:
         files = {
             vars(module).get("__file__")
             for name, module in list(sys.modules.items())
-            if hasattr(module, "__dict__") and (user_code or name.partition(".")[0] in _LIBRARIES)
+            if hasattr(module, "__dict__") and (user_code or name.partition(".")[0] in LIBRARIES)
         }
         code = [file for file in files if isinstance(file, str) and is_project_file(file)]
         for file in code:

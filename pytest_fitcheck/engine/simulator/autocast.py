@@ -46,6 +46,10 @@ class _Autocast:
         with private.key_excluded(private.AUTOCAST_KEY):
             if not eligible:
                 return operator(*args, **kwargs)
+            if name == "binary_cross_entropy" and self.device_type != "cpu":
+                raise RuntimeError(
+                    "binary_cross_entropy is unsafe to autocast, and CUDA refuses it"
+                )
             if name in _FP32_RESULT and self.device_type != "cpu":
                 if not any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values())):
                     kwargs["dtype"] = torch.float32

@@ -14,7 +14,7 @@ import transformers
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ...core.device import Device
-from ...core.errors import Unsupported
+from ...core.errors import Undecidable, Unsupported
 from .. import private
 from ..operators import map_tensors
 from .attention import fused_attention
@@ -64,7 +64,17 @@ def _moves(tracer: Tracer) -> list[Patch]:
         with private.outside_modes():
             return tracer.values.demand(self) if self.is_meta else self
 
+    def move_module(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        device, _ = private.parse_to(*args, **kwargs)
+        leaves = device is not None and device.type == "cpu" and not tracer.on_cpu
+        if leaves and tracer.attribution.now()[0] != "load":
+            raise Undecidable("the step moves a model to the CPU; use the device that it is on")
+        return module_to(self, *args, **kwargs)
+
+    module_to = torch.nn.Module.to
     return [
+        (torch.nn.Module, "to", move_module),
+        (torch.nn.Module, "cpu", lambda self: move_module(self, "cpu")),
         (torch.Tensor, "to", move),
         (torch.Tensor, "cuda", lambda self, *args, **kwargs: move(self, _META)),
         (torch.Tensor, "cpu", lambda self, **kwargs: move(self, "cpu", **kwargs)),

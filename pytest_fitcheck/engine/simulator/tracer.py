@@ -163,17 +163,18 @@ class Tracer(Tracker):
 
     def _on_host(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run for real, unless the result is large and bound for the device."""
-        if (self.on_cpu or self._paused) and not info.written and not info.reads_values:
+        if not info.written and not info.reads_values and (tensors_in(args) or "device" in kwargs):
             stand_ins = map_tensors(lambda t: as_meta(t) if t.dim() else t, args)
             to_meta = {**kwargs, "device": _META} if "device" in kwargs else kwargs
-            if tensors_in(args) or "device" in kwargs:
-                key = signature_key(info, stand_ins, to_meta)
-                try:
-                    large = not is_small(result_layout(info, stand_ins, to_meta, key))
-                except NotImplementedError:
-                    large = False
-                if large:
-                    return self._make(info, stand_ins, to_meta)
+            key = signature_key(info, stand_ins, to_meta)
+            try:
+                large = not is_small(result_layout(info, stand_ins, to_meta, key))
+            except NotImplementedError:
+                large = False
+            if large and (self.on_cpu or self._paused):
+                return self._make(info, stand_ins, to_meta)
+            if large:
+                self.note("the step makes tensors on the CPU, which do not count against the card")
         return super().execute(info, args, kwargs)
 
     def _to_host(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -8,23 +8,26 @@ gets a guess, and the simulation is repeated with the opposite guesses.
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ...core.errors import Undecidable
 from .. import private
 from ..dry_run import BadIndex
 from ..operators import Layout, OperatorInfo, map_tensors, tensors_in
 
 _MAX_INTEGERS, _MAX_FLOATS = 1 << 20, 1 << 14
+_MAX_GUESSES = 5000
 _CPU = torch.device("cpu")
 _INFRASTRUCTURE = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
 _UNINITIALISED = {"empty", "empty_strided", "empty_permuted", "empty_like", "new_empty"}
 # Their result does not depend on the values of their tensor argument.
 _SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
-_CHOOSERS = {"topk": 1, "argmax": 0, "argmin": 0, "max": 1, "min": 1, "sort": 1}
+_CHOOSERS = {"topk": 1, "argmax": 0, "argmin": 0, "multinomial": 0, "max": 1, "min": 1, "sort": 1}
 _LOOKUPS = {"embedding", "index_select", "gather", "index"}
 
 
@@ -44,6 +47,7 @@ class Values:
         self._on_guess = on_guess
         self._known: dict[int, torch.UntypedStorage] = {}
         self._assumed: set[int] = set()
+        self._blind = Counter[str]()
         self._uniform: dict[int, bool] = {}
 
     def forget(self, key: int) -> None:
@@ -71,6 +75,9 @@ class Values:
             self._on_guess(_caller())
         if known is not None:
             return known
+        self._blind[_caller()] += 1
+        if self._blind[_caller()] > _MAX_GUESSES:
+            raise Undecidable(f"the loop at {_caller()} ends on values that are not known")
         guess = torch.tensor(int(self._generous), dtype=tensor.dtype, device=_CPU)
         return guess.expand(tensor.shape)
 
@@ -174,14 +181,16 @@ class Values:
             return
         indices = outputs[_CHOOSERS[info.name]]
         position = 2 if info.name == "topk" else 1
-        given = args[position] if len(args) > position else None
+        given = args[position] if len(args) > position and info.name != "multinomial" else None
         if given is None and info.name.startswith("arg"):
             return
         dim = -1 if given is None else given
         picks = indices.shape[dim] if info.name in ("topk", "sort") else 1
         turns = torch.arange(indices.numel(), device=_CPU)
         chosen = turns % (args[0].shape[dim] if self._generous else max(picks, 1))
-        if picks > 1:
+        if picks == 1:  # the lowest ids are special tokens, which would end a generation
+            chosen = (chosen + args[0].shape[dim] // 2) % args[0].shape[dim]
+        else:
             chosen = chosen.view(indices.movedim(dim, -1).shape).movedim(-1, dim)
         self.assign(indices, chosen.reshape(indices.shape), assumed=True)
 
