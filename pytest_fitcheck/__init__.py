@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .core.errors import DoesNotFit as DoesNotFit
     from .core.errors import FitcheckError as FitcheckError
     from .core.workload import Workload as Workload
+    from .watch.watch import Watch as Watch
 
 _HOMES = {
     "Decision": ".core.decision",
@@ -29,6 +30,7 @@ _HOMES = {
     "Fit": "._fit",
     "FitcheckError": ".core.errors",
     "Hardware": ".core.device",
+    "Watch": ".watch.watch",
     "Workload": ".core.workload",
     "check": "._api",
     "classify_error": ".core.error_kinds",

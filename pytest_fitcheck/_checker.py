@@ -300,7 +300,9 @@ def _declared(workload: Workload, target: Target, recorded: int | None) -> Resul
         need, source = recorded + target.device.context_bytes, RECORDED
     if need is None:
         if workload.device == "any" and not workload.exclusive:
-            message = "the mark gives no model, memory or device, and no peak is recorded"
+            message = (
+                "the mark gives no model, memory or device, and no peak is recorded for this device"
+            )
             return Result(outcome=Outcome.UNKNOWN, source=source, message=message)
         return Result(outcome=Outcome.OK, source=source, message="the device is present")
     if capacity is None:

@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -16,8 +17,9 @@ def test_on_purpose():
     with pytest.raises(RuntimeError):
         torch.empty(1 << 60, dtype=torch.uint8)
 """
-    done = run(source=source)
+    done = run("--fitcheck-report=r.md", source=source)
     done.assert_outcomes(failed=1, passed=1)
+    assert "the test FAILED" in Path("r.md").read_text()
     lines = [
         "predicted: 5.0 MiB (declared)",
         "actual: 8.0 MiB (measured)*",

@@ -242,3 +242,8 @@ def test_offline_mode_is_transient(profile, monkeypatch):
     with pytest.raises(Undecidable, match="offline mode is on") as caught:
         profile("a.txt", "a", tokenizer="nobody/not-cached")
     assert caught.value.transient
+
+
+def test_one_line_with_a_list_is_one_record(profile):
+    found = profile("a.jsonl", json.dumps({"body": "word " * 400, "tags": ["a", "b"]}), text_field="body")
+    assert (found.samples, found.max_tokens) == (1, 500)

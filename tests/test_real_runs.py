@@ -10,6 +10,7 @@ from support import DEVICES, measure, simulate
 from pytest_fitcheck import Workload
 from pytest_fitcheck.core.units import GIB, MIB
 from pytest_fitcheck.engine import real
+from pytest_fitcheck.engine.numerics import Sentry
 
 
 def small():
@@ -86,7 +87,9 @@ CARD = dataclasses.replace(DEVICES["cpu"], total_bytes=16 * GIB, context_bytes=G
 
 def test_an_accelerator_reports_its_own_counters(tiny):
     backend = Backend()
-    result = real._counted(Workload(tiny, mode="train"), real.Counters(backend, CARD, 5 * GIB), 0)
+    result = real._counted(
+        Workload(tiny, mode="train"), real.Counters(backend, CARD, 5 * GIB), 0, Sentry()
+    )
     memory = result.memory
     assert backend.fraction == 0.25
     assert (memory.peak_allocated_bytes, memory.peak_reserved_bytes) == (500 * MIB, 1000 * MIB)
@@ -109,4 +112,7 @@ def out_of_memory(model, batch, optimizer):
 )
 def test_running_out_on_a_shared_card_is_no_evidence(capacity, free, others, outcome):
     counters = real.Counters(Backend(int(free * GIB)), CARD, capacity * GIB)
-    assert real._counted(Workload(small, step=out_of_memory), counters, others).outcome == outcome
+    assert (
+        real._counted(Workload(small, step=out_of_memory), counters, others, Sentry()).outcome
+        == outcome
+    )

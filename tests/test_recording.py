@@ -43,7 +43,7 @@ def test_doubling_an_allocation_trips_the_drift_gate(run, pytester, xdist):
 
 
 def test_a_recorded_peak_is_a_marked_tests_need_and_a_partial_run_drops_nothing(run, pytester):
-    assert "a device holds" in run("--fitcheck-record", source=SUITE.format(size=20)).text
+    assert "a device has room for" in run("--fitcheck-record", source=SUITE.format(size=20)).text
     done = run("--fitcheck-memory=10MiB")
     done.assert_outcomes(passed=1, skipped=1)
     assert done.case["reason"].startswith("needs 30.0 MiB (recorded)")
@@ -139,3 +139,31 @@ def test_it():
     assert compiled(torch.zeros(1)) == 0 and graphs
 """
     run(source=source).assert_outcomes(passed=1)
+
+
+def test_metering_leaves_tracing_and_function_transforms_alone(run):
+    source = """
+import torch
+
+def test_it():
+    assert torch.jit.trace(lambda x: x * 0.5 + 1, torch.ones(2))(torch.zeros(2)).tolist() == [1, 1]
+    assert torch.func.jacfwd(lambda x: x * 2)(torch.ones(1)) == 2
+    assert torch.export.export(torch.nn.ReLU(), (torch.ones(2),)).module()(torch.ones(2)).sum() == 2
+"""
+    run("--fitcheck-record", source=source).assert_outcomes(passed=1)
+
+
+def test_a_tripped_drift_gate_keeps_the_old_figure(run, pytester):
+    assert (
+        "has no peaks to check" in run("--fitcheck-fail-on=drift", source=SUITE.format(size=5)).text
+    )
+    run("--fitcheck-record")
+    assert run("--fitcheck-record", "--fitcheck-strict", source=SUITE.format(size=20)).ret == 1
+    assert peaks(pytester)["cpu"]["test_it.py::test_plain"] == 5 * MIB
+
+
+def test_a_recorded_peak_steers_an_unmarked_test_to_its_lane(run, pytester):
+    lock = {"version": 1, "measured": {"h100": {"test_it.py::test_it": 20_000 * MIB}}}
+    (pytester.path / "fitcheck.lock").write_text(json.dumps(lock))
+    done = run("--fitcheck-plan", "--fitcheck-target=t4,l4,h100", source="def test_it(): pass")
+    assert list(done.report["lanes"]) == ["l4"]

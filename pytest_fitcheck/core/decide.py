@@ -47,12 +47,9 @@ def decide(
     reason = finding(first.result, target)
 
     if healed:
-        cause = (
-            f"{target.device.short_name} emulates bf16"
-            if first.result.outcome is Outcome.OK
-            else reason
-        )
-        reason = f"{cause}; runs with {spell(changes(workload, healed.workload))}"
+        if first.result.outcome is Outcome.OK:
+            reason = first.result.nonfinite or f"{target.device.short_name} emulates bf16"
+        reason += f"; runs with {spell(changes(workload, healed.workload))}"
     elif verdict is Verdict.FITS:
         if first.tight:
             reason += f"; tight, under {limits.headroom:.0%} is left free"
@@ -63,6 +60,9 @@ def decide(
             reason += f"; no answer for {tried}: {doubt.result.message}"
         else:
             reason += _advice(first, target, explore or probe, leave, limits)
+
+    if final.result.nonfinite:
+        reason += f"; {final.result.nonfinite}"
 
     notes = list(final.result.notes)
     if arithmetic(effective) == "bf16" and target.device.bf16 == "emulated":
@@ -83,6 +83,7 @@ def decide(
         memory=final.result.memory,
         attempts=(*attempts, *([healed] if healed else [])),
         notes=tuple(notes),
+        nonfinite=final.result.nonfinite,
         changes=changes(workload, final.workload),
     )
 

@@ -47,6 +47,7 @@ class Attempt:
             "workload": self.workload.replace(**self.result.defaults).describe(),
             "result": str(self.result.outcome),
             "peak_allocated_bytes": memory and memory.peak_allocated_bytes,
+            "nonfinite": self.result.nonfinite,
             "tight": self.tight,
             "takes_tokens": self.takes_tokens,
             "strategy": self.strategy,
@@ -71,6 +72,8 @@ class Decision:
     memory: Memory | None = None
     attempts: tuple[Attempt, ...] = ()
     notes: tuple[str, ...] = ()
+    nonfinite: str | None = None
+    """Where the effective workload gave values that are not finite, if it did."""
     changes: Mapping[str, Any] = field(default_factory=dict)
     """The fields that healing changed, with their new values."""
 
@@ -111,6 +114,7 @@ class Decision:
             "cached": self.cached,
             "requested": self.requested.describe(),
             "effective": self.effective.describe(),
+            "nonfinite": self.nonfinite,
             "changed": list(self.changes),
             "peak_allocated_bytes": self.peak_allocated_bytes,
             "peak_reserved_bytes": self.peak_reserved_bytes,

@@ -8,7 +8,7 @@ from typing import Any
 
 from .decision import SKIPS, Verdict
 
-_BEST_FIRST = (Verdict.INVALID, Verdict.FITS, Verdict.HEALED, Verdict.UNKNOWN, *SKIPS)
+BEST_FIRST = (Verdict.INVALID, Verdict.FITS, Verdict.HEALED, Verdict.UNKNOWN, *SKIPS)
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Lanes:
 
 def best_verdict(cases: Sequence[Mapping[str, Any]]) -> str:
     """A test's verdict on its best card. A mistake is one on every card."""
-    return str(min((case["verdict"] for case in cases), key=_BEST_FIRST.index))
+    return str(min((case["verdict"] for case in cases), key=BEST_FIRST.index))
 
 
 def card_for(cases: Sequence[Mapping[str, Any]], cards: Sequence[str]) -> str | None:

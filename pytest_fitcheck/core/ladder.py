@@ -55,8 +55,41 @@ class Ladder:
 
     def climb(self) -> Attempt | None:
         """The closest allowed setting whose dry run passed with the headroom free, if any."""
+        healed = self._make_room()
+        return self._make_finite(healed or self.attempts[0]) or healed
+
+    def _make_finite(self, start: Attempt) -> Attempt | None:
+        """The first of bf16 and fp32 that gives finite values, if precision may change."""
+        workload = _resolved(start)
+        if not start.result.nonfinite or "precision" not in self._leave.allowed(
+            workload, start.result.model
+        ):
+            return None
+        field = "compute_dtype" if workload.precision in QUANTIZED else "precision"
+        wider = {
+            "fp16": ["bf16-mixed" if workload.precision in MIXED else "bf16", "fp32"],
+            "bf16": ["fp32"],
+        }
+        for precision in wider.get(arithmetic(workload) or "", ()):
+            if not self._may_continue():
+                break
+            tried: Attempt | None = self._try(
+                start.workload.replace(**{field: precision}), "finite values"
+            )
+            if tried and (tried.tight or tried.result.outcome is Outcome.OOM):
+                tried = self._shrink(tried)
+            if tried and tried.passed and not tried.result.nonfinite:
+                return tried
+        return None
+
+    def _passes(self, attempt: Attempt) -> bool:
+        """A fallback may keep the request's own overflow, but not bring one with its precision."""
+        recast = "precision" in leave_for(changes(self.attempts[0].workload, attempt.workload))
+        return attempt.passed and not (attempt.result.nonfinite and recast)
+
+    def _make_room(self) -> Attempt | None:
         current = self._repair(self.attempts[0])
-        if current is not self.attempts[0] and current.passed:
+        if current is not self.attempts[0] and self._passes(current):
             return current
         if current.result.outcome in (Outcome.OK, Outcome.OOM) and self._wants_help(current):
             return self._shrink(current)
@@ -104,7 +137,7 @@ class Ladder:
             if not self._may_continue():
                 break
             last = self._try(workload, _STRATEGIES[name])
-            if last.passed:
+            if self._passes(last):
                 for earlier in reversed(taken):
                     last = self._take_back(earlier, last, start, needed=earlier == name)
                 return last
@@ -144,7 +177,7 @@ class Ladder:
             if needed or not self._may_continue():
                 return best
             attempt = self._try(base.replace(gradient_checkpointing=False), strategy)
-            return attempt if attempt.passed else best
+            return attempt if self._passes(attempt) else best
 
         def at(value: int) -> Workload:
             if name == "batch_size":
@@ -154,7 +187,7 @@ class Ladder:
 
         def measure(value: int) -> tuple[bool, int | None]:
             attempt = self._try(at(value), strategy)
-            return attempt.passed, exact_need(attempt.result)
+            return self._passes(attempt), exact_need(attempt.result)
 
         values = _batches(start) if name == "batch_size" else _lengths(original)
         tried = {value: self._known(at(value)) for value in (values[0], values[-1])}

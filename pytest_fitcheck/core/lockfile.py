@@ -34,10 +34,12 @@ def read_peaks(path: Path) -> Peaks:
     if type(version) is int and version > VERSION:
         raise InvalidInput(f"{path} has format {version}, from a newer fitcheck; upgrade this one")
     if version != VERSION:
-        raise _damaged(path, "it has no version")
+        raise _damaged(path, f"its version is not the number {VERSION}")
     for source, devices in data.items():
-        if source not in (MEASURED, SIMULATED) or not _is_table(devices, 2):
-            raise _damaged(path, f"{source!r} is not a table of peaks in bytes")
+        if source not in (MEASURED, SIMULATED):
+            raise _damaged(path, f"{source!r} is no source")
+        if fault := _fault(devices, 2):
+            raise _damaged(path, f"{source!r}{fault}")
     return {MEASURED: {}, SIMULATED: {}, **data}
 
 
@@ -53,11 +55,17 @@ def merged(old: Peaks, new: Peaks) -> str:
     return json.dumps(data, indent=1) + "\n"
 
 
-def _is_table(value: Any, depth: int) -> bool:
+def _fault(value: Any, depth: int) -> str | None:
+    """The way to the first entry that is wrong, and what is wrong with it."""
     if not depth:
-        return type(value) is int and value >= 0
-    return isinstance(value, dict) and all(_is_table(inner, depth - 1) for inner in value.values())
+        return None if type(value) is int and value >= 0 else " is not a whole number of bytes"
+    if not isinstance(value, dict):
+        return " is not a table"
+    faults = ((key, _fault(inner, depth - 1)) for key, inner in value.items())
+    return next((f" > {key!r}{fault}" for key, fault in faults if fault), None)
 
 
 def _damaged(path: Path, cause: str) -> InvalidInput:
-    return InvalidInput(f"{path} is damaged ({cause}); restore it, or delete it and record again")
+    return InvalidInput(
+        f"{path} is damaged ({cause}); mend or restore it, or delete it and record again"
+    )

@@ -84,6 +84,8 @@ class Result:
     fix: Mapping[str, Any] = field(default_factory=dict)
     """For ``invalid`` and ``unsupported``: the change of fields that removes the cause."""
     model: ModelProfile | None = None
+    nonfinite: str | None = None
+    """Where a real run that completed first gave values that are not finite."""
     transient: bool = False
     """It may come out otherwise next time, so it is not stored."""
     cached: bool = False

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..core.error_kinds import ErrorKind, causes, classify_error
 from ..core.errors import InvalidInput, Undecidable, Unsupported, one_line
@@ -41,7 +42,11 @@ class DryRun:
         self.builder = Builder(workload, site)
 
     def run(
-        self, before_last: Callable[[], None], generator: steps.Generate = steps.generate
+        self,
+        before_last: Callable[[], None],
+        generator: steps.Generate = steps.generate,
+        *,
+        observer: Callable[[nn.Module], Any] = contextlib.nullcontext,
     ) -> None:
         """Load the model and take its steps."""
         site, tracker = self.site, self.site.tracker
@@ -70,6 +75,7 @@ class DryRun:
                 self.builder.notes.append(
                     "the model ran on text alone; inputs= can add its other inputs"
                 )
+            stack.enter_context(observer(model))
             steps.run_steps(model, workload, batch, before_last=before_last, generator=generator)
             stack.close()
             if tracker:

@@ -14,6 +14,8 @@ import torch
 from . import private
 from .operators import tensors_in
 
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
 
 class Meter(Protocol):
     def running(self) -> contextlib.AbstractContextManager[Any]: ...
@@ -46,7 +48,14 @@ class TensorMeter(private.PassiveMode):
         self._live = self._base = self._peak = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        try:
+            result = func(*args, **(kwargs or {}))
+        except RuntimeError:
+            # torch hands a mode its wrapped numbers bare, as while tracing, and then refuses them.
+            if not args or type(args[0]) not in _NUMBERS:
+                raise
+            number = torch.tensor(args[0], dtype=_NUMBERS[type(args[0])])
+            result = func(number, *args[1:], **(kwargs or {}))
         for tensor in filter(self._counts, tensors_in(result)):
             key = private.storage_id(tensor)
             if key in self._storages:

@@ -18,6 +18,7 @@ from ..core.runtime import Runtime
 from ..core.units import GIB, MIB, format_size
 from ..core.workload import Workload
 from .dry_run import DryRun
+from .numerics import Sentry, locate
 from .operators import OperatorInfo, map_tensors, tensors_in
 from .site import Site
 from .tracker import Tracker
@@ -31,15 +32,39 @@ def measure(
     workload: Workload, device: Device, capacity: int | None, free_ram: int, others: int | None
 ) -> Result:
     """``others`` is what other processes held on the card beforehand, if that is known."""
+    sentry = Sentry()
     try:
-        if device.kind == "cpu":
-            return _tracked(workload, device, capacity, free_ram)
-        if device.kind == "mps":  # it has no peak counter, and would swap before it failed
-            return _tracked(workload, device, capacity, capacity)
-        backend = torch.xpu if device.kind == "xpu" else torch.cuda
-        return _counted(workload, Counters(backend, device, capacity), others)
+        if device.kind in ("cpu", "mps"):  # MPS has no peak counter, and swaps before it fails
+            free = free_ram if device.kind == "cpu" else capacity
+            result = _tracked(workload, device, capacity, free, sentry)
+        else:
+            backend = torch.xpu if device.kind == "xpu" else torch.cuda
+            result = _counted(workload, Counters(backend, device, capacity), others, sentry)
+        return (
+            _with_numerics(result, workload, device, sentry)
+            if result.outcome is Outcome.OK
+            else result
+        )
     finally:
         _return_ram()
+
+
+def _with_numerics(result: Result, workload: Workload, device: Device, sentry: Sentry) -> Result:
+    given = callable(workload.model) or (
+        isinstance(workload.model, str) and workload.probe_weights == "pretrained"
+    )
+    finding = None
+    if sentry.alarmed:
+        gc.collect()
+        run = DryRun(workload, Site(device))
+        finding = locate(lambda observer: run.run(lambda: None, observer=observer))
+    notes = (
+        ()
+        if given
+        else ("numerics were checked on random weights, which proves little about a checkpoint",)
+    )
+    finding = finding and finding + ("" if given else " (random weights)")
+    return dataclasses.replace(result, nonfinite=finding, notes=(*result.notes, *notes))
 
 
 class _CpuTracker(Tracker):
@@ -53,7 +78,9 @@ class _CpuTracker(Tracker):
         return info.operator(*args, **kwargs)
 
 
-def _tracked(workload: Workload, device: Device, capacity: int | None, free: int | None) -> Result:
+def _tracked(
+    workload: Workload, device: Device, capacity: int | None, free: int | None, sentry: Sentry
+) -> Result:
     """Count tensors as operators make them, and refuse the one that would pass the limit."""
     limit = min((size for size in (capacity, free) if size is not None), default=None)
     tracker = (_CpuTracker if device.kind == "cpu" else Tracker)(
@@ -61,7 +88,7 @@ def _tracked(workload: Workload, device: Device, capacity: int | None, free: int
     )
     run = DryRun(workload, Site(device, tracker))
     try:
-        run.run(tracker.mark_last_step)
+        run.run(tracker.mark_last_step, observer=sentry.watching)
     except BaseException as error:
         if not tracker.refused_bytes:
             return run.failure(error)
@@ -128,11 +155,11 @@ class Counters:
         return allocated, reserved, min(reserved, pinned)
 
 
-def _counted(workload: Workload, counters: Counters, others: int | None) -> Result:
+def _counted(workload: Workload, counters: Counters, others: int | None, sentry: Sentry) -> Result:
     run = DryRun(workload, Site(counters.device))
     try:
         counters.start()
-        run.run(counters.reset)
+        run.run(counters.reset, observer=sentry.watching)
         memory = counters.read()
     except BaseException as error:
         if classify_error(error) is not ErrorKind.OOM:
@@ -143,7 +170,7 @@ def _counted(workload: Workload, counters: Counters, others: int | None) -> Resu
         return run.result(Outcome.OOM, memory=_more_than(counters.capacity))
     # Tracking changes what autograd allocates, so the breakdown takes a run of its own.
     gc.collect()
-    detail = _tracked(workload, counters.device, None, None).memory
+    detail = _tracked(workload, counters.device, None, None, Sentry()).memory
     if detail is not None:
         allocated, reserved = memory.peak_allocated_bytes or 0, memory.peak_reserved_bytes or 0
         unseen = max(allocated - (detail.peak_allocated_bytes or 0), 0)

@@ -66,7 +66,7 @@ def load_tokenizer(source: Any) -> Any:
 def _from_folder(path: Path) -> Any:
     folder = path.parent if path.is_file() else path
     if not folder.is_dir():
-        raise Undecidable(f"tokenizer {str(path)!r} is not a Hub id or a folder")
+        raise InvalidInput(f"tokenizer {str(path)!r} is not a Hub id or a folder")
     try:
         return _load(str(folder), local_files_only=True)
     except Exception as error:

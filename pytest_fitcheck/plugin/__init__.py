@@ -5,15 +5,18 @@ Every pytest run loads this module, so it imports the rest only once fitcheck is
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from . import options
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from .._fit import Fit
     from ..core.device import Hardware
+    from ..watch.watch import Watch
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -30,6 +33,22 @@ def pytest_configure(config: pytest.Config) -> None:
         from .activation import activate
 
         activate(config)
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    reports = [report for group in terminalreporter.stats.values() for report in group]
+    if watched := [report for report in reports if "watch" in getattr(report, "fitcheck", ())]:
+        from .watching import write_summary
+
+        write_summary(terminalreporter, watched)
+
+
+@pytest.fixture
+def fit_watch(request: pytest.FixtureRequest) -> Iterator[Watch]:
+    """Hooks on a model's layers, which are removed when the test ends."""
+    from .watching import watching
+
+    yield from watching(request)
 
 
 @pytest.fixture

@@ -47,6 +47,15 @@ class Collector:
                 )
             if drift := self._note_peaks(run, nodeid, test):
                 run.drift[nodeid] = drift
+                if "drift" in settings.gates.fail_on:  # or a retry would pass
+                    for peaks in (
+                        table for devices in run.peaks.values() for table in devices.values()
+                    ):
+                        peaks.pop(nodeid, None)
+            if any(case["nonfinite"] for case in cases):
+                found["nonfinite"].append(nodeid)
+            if "watch" in test:
+                run.watch[nodeid] = test["watch"]
             run.leaks |= test.get("leaks", {})
             if "poisoned" in test:
                 run.failures.append(f"{nodeid} left the device unusable ({test['poisoned']})")
@@ -55,11 +64,29 @@ class Collector:
             run.cases[index]["warnings"].append(f"it now repeats {original.rpartition('::')[2]}")
         if settings.plan and settings.targets:
             run.cards = self._cards()
-            judged = {n: t.get("cases", [] if t.get("status") else None) for n, t in tests.items()}
+            judged = {
+                nodeid: self._placement(nodeid, test, run.cards) for nodeid, test in tests.items()
+            }
             run.lanes = fleet.assign(judged, run.cards)
+        if "drift" in settings.gates.fail_on and not (
+            settings.record or any(settings.peaks.values())
+        ):
+            run.remarks.append(f"{settings.lock_path.name} has no peaks to check for drift")
         run.capacity_bytes = self._checker.local_target().capacity_bytes
         run.failures += settings.gates.tripped({**found, "drift": list(run.drift)})
         return run
+
+    def _placement(self, nodeid: str, test: dict[str, Any], cards: list[str]) -> Any:
+        """What ``fleet.assign`` takes. A peak recorded on any card steers an unmarked test."""
+        if "cases" in test or not test.get("status"):
+            return test.get("cases")
+        recorded = self._settings.peaks[MEASURED].items()
+        peak = max((tests.get(nodeid, 0) for kind, tests in recorded if kind != "cpu"), default=0)
+        targets = map(self._checker.named_target, cards if peak else ())
+        roomy = [t for t in targets if peak + t.device.context_bytes <= (t.capacity_bytes or 0)]
+        return (
+            None if peak and not roomy else [{"target": t.label, "verdict": "fits"} for t in roomy]
+        )
 
     def _cards(self) -> list[str]:
         """The plan's targets, smallest first."""

@@ -68,7 +68,7 @@ class Gatekeeper:
                 warning = f"the fallback did not reach the test: it never read {missed}"
                 record_of(report)["warning"] = warning
             case = ruling.deciding
-            if report.failed and case.verdict is not Verdict.FITS:
+            if report.failed and (case.verdict is not Verdict.FITS or case.nonfinite):
                 report.sections.append(("fitcheck", f"{case.verdict}: {case.reason}"))
         return report
 

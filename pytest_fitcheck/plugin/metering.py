@@ -41,7 +41,9 @@ class Metering:
         """Following tensors on a CPU slows a test, so there it is done only with a reason."""
         ruling = item.stash.get(RULING, None)
         counted = self._checker.hardware.kind in ("cuda", "rocm", "xpu")
-        self._metered = bool(counted or ruling or self._wants_peak(item))
+        self._metered = counted or (
+            self._settings.cpu_metering and bool(ruling or self._wants_peak(item))
+        )
         if self._metered:
             self._gauge.start()
             self._explained = self._gauge.live()
@@ -78,7 +80,7 @@ class Metering:
         if call.when == "call" and self._metered:
             item.stash[PEAK] = self._gauge.peak()
         report = yield
-        if call.when == "call" and report.passed and self._wants_peak(item):
+        if call.when == "call" and report.passed and self._metered and self._wants_peak(item):
             record_of(report)["peak"] = self._peak_record(item)
         if call.when == "teardown" and (self._metered or self._ended):
             if leaks := self._leaks(item):

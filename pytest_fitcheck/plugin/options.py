@@ -58,6 +58,7 @@ def add_to(parser: pytest.Parser) -> None:
             parser.addini(name, text, type="bool", default=None)
     for name, text in SETTINGS.items():
         parser.addini(name, text, default=None)
+    parser.addini("fitcheck_cpu_metering", "follow tests' tensors on a CPU", "bool", default=True)
     parser.addini(
         "fitcheck_cards", "more cards, as in 'my-card: memory=24GiB capability=8.9'", "linelist"
     )

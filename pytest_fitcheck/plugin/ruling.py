@@ -14,6 +14,7 @@ from ..core.decision import SKIPS, Decision, Verdict
 from ..core.device import Device, Target
 from ..core.errors import InvalidInput
 from ..core.fields import HEALABLE
+from ..core.fleet import BEST_FIRST
 from ..core.permissions import Permissions
 from ..core.result import DECLARED, MEASURED
 from ..core.workload import Workload, open_sizes
@@ -61,7 +62,10 @@ def rule_on(item: pytest.Item, settings: Settings, checker: Checker) -> Ruling |
 
     cases = [checker.decide(workload, t, leave, recorded=recorded(t)) for t in targets]
     deciding = min(cases, key=_severity, default=None)
-    if deciding and (settings.plan or deciding.verdict in (Verdict.INVALID, *SKIPS)):
+    if cases and settings.plan:  # a plan judges a test by its best card
+        best = min(cases, key=lambda c: (BEST_FIRST.index(c.verdict), c.capacity_bytes or 0))
+        return Ruling(marking, cases, best)
+    if deciding and deciding.verdict in (Verdict.INVALID, *SKIPS):
         return Ruling(marking, cases, deciding)
 
     # The test is to run here, with the setting that the smallest target healed it to.
@@ -72,7 +76,7 @@ def rule_on(item: pytest.Item, settings: Settings, checker: Checker) -> Ruling |
     here = checker.decide(
         workload.replace(**changes), local, leave, max_batch=largest, recorded=recorded(local)
     )
-    if deciding is None or here.verdict not in (Verdict.FITS, Verdict.UNKNOWN):
+    if deciding is None or here.nonfinite or here.verdict not in (Verdict.FITS, Verdict.UNKNOWN):
         cases += [] if here.target in settings.targets else [here]
         deciding = here
     sizes = {name: getattr(here.effective, name) for name in words}

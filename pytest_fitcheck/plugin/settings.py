@@ -45,6 +45,7 @@ class Settings:
     peaks: Peaks
     drift_tolerance: float
     wait: float
+    cpu_metering: bool
 
 
 def read_settings(config: pytest.Config) -> Settings:
@@ -72,6 +73,8 @@ def read_settings(config: pytest.Config) -> Settings:
     lock_path = read.path("fitcheck_lock") or config.rootpath / "fitcheck.lock"
     step_summary = os.environ.get("GITHUB_STEP_SUMMARY")
     try:
+        if step_summary and read.writes:
+            _writable(Path(step_summary))
         peaks = read_peaks(_writable(lock_path) if record and read.writes else lock_path)
     except InvalidInput as error:
         raise pytest.UsageError(f"fitcheck: {error}") from None
@@ -92,6 +95,7 @@ def read_settings(config: pytest.Config) -> Settings:
         lock_path=lock_path,
         peaks=peaks,
         drift_tolerance=read("fitcheck_drift_tolerance", _share, 0.1),
+        cpu_metering=read("fitcheck_cpu_metering", bool, True),
         wait=read("fitcheck_wait", _seconds, 1800.0),
     )
 

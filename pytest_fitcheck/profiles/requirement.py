@@ -9,7 +9,7 @@ from ..core.errors import InvalidInput, unknown_name
 from ..core.support import serves
 from .catalogue import is_card, parse_target
 
-KINDS = ("gpu", "cuda", "rocm", "xpu", "mps")
+KINDS = ("gpu", "cuda", "rocm", "xpu", "mps", "cpu")
 
 
 def parse_requirement(text: str, cards: Mapping[str, Device]) -> str:
@@ -27,7 +27,7 @@ def parse_requirement(text: str, cards: Mapping[str, Device]) -> str:
 def shortfall(wanted: str, hardware: Hardware, cards: Mapping[str, Device]) -> str | None:
     """One line on what is lacking, which tells absent from present but unusable."""
     if wanted in KINDS:
-        count, found = 1, [card for card in hardware.accelerators if serves(card, wanted)]
+        count, found = 1, [d for d in (*hardware.accelerators, hardware.cpu) if serves(d, wanted)]
     else:
         target = parse_target(wanted, cards)
         count, found = target.count, [c for c in hardware.accelerators if is_card(c, target.device)]

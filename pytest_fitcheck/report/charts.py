@@ -2,26 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from html import escape
+from typing import Any
 
 from ..core.units import format_size
 from .run import Case
 
-_WIDTH, _HEIGHT, _ROW, _LABEL = 440, 170, 21, 110
+_WIDTH, _HEIGHT, _ROW, _LETTER = 440, 170, 21, 7
 
 
-def bars(caption: str, rows: Sequence[tuple[str, float, str]]) -> str:
+def bars(caption: str, rows: Sequence[tuple[str, float, str]], width: int = _WIDTH) -> str:
     """Each row is a label, a length from 0 to 1, and the text of its value."""
+    left = min(max((len(label) for label, _, _ in rows), default=0) * _LETTER + 8, width // 2)
+    right = max((len(value) for _, _, value in rows), default=0) * _LETTER + 8
     parts = []
     for number, (label, share, value) in enumerate(rows):
-        top, length = number * _ROW, share * (_WIDTH - _LABEL - 80)
+        top, length = number * _ROW, share * (width - left - right)
         parts.append(
-            f'<text y="{top + 14}">{escape(label)}</text>'
-            f'<rect class="bar" x="{_LABEL}" y="{top + 3}" width="{length:.1f}" height="14"/>'
-            f'<text x="{_LABEL + length + 6:.1f}" y="{top + 14}">{escape(value)}</text>'
+            f'<text y="{top + 14}">{escape(label[-(left // _LETTER) :])}</text>'
+            f'<rect class="bar" x="{left}" y="{top + 3}" width="{length:.1f}" height="14"/>'
+            f'<text x="{left + length + 6:.1f}" y="{top + 14}">{escape(value)}</text>'
         )
-    return _figure(caption, "".join(parts), len(rows) * _ROW) if rows else ""
+    return _figure(caption, "".join(parts), len(rows) * _ROW, width) if rows else ""
+
+
+def gradient_norms(flows: Sequence[Mapping[str, Any]]) -> str:
+    logs = [math.log10(flow["norm"]) for flow in flows if flow["norm"]] or [0]
+    low, span = min(logs) - 1, max(logs) - min(logs) + 1
+    rows = []
+    for flow in flows:
+        norm = flow["norm"]
+        share = 1 if norm is None else (math.log10(norm) - low) / span if norm else 0
+        value = "not finite" if norm is None else f"{norm:.3g}"
+        rows.append((flow["layer"], share, f"{value}, {flow['flag']}" if flow["flag"] else value))
+    return bars("Latest gradient norm by layer, on a log scale", rows, 2 * _WIDTH)
 
 
 def breakdown(case: Case) -> str:
@@ -62,9 +78,10 @@ def timeline(case: Case) -> str:
     return _figure(caption, "".join(parts), _HEIGHT)
 
 
-def _figure(caption: str, content: str, height: int) -> str:
+def _figure(caption: str, content: str, height: int, width: int = _WIDTH) -> str:
     return (
-        f"<figure><figcaption>{escape(caption)}</figcaption>"
-        f'<svg viewBox="0 0 {_WIDTH} {height}" role="img" aria-label="{escape(caption)}">'
+        f'<figure style="width: {width + 24}px">'
+        f"<figcaption>{escape(caption)}</figcaption>"
+        f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(caption)}">'
         f"{content}</svg></figure>"
     )

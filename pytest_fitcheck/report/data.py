@@ -12,7 +12,7 @@ SCHEMA = 1
 
 def as_json(run: Run) -> str:
     """One case to a line, which keeps a large report quick to write and easy to search."""
-    names = ("hardware", "workers", "failures", "drift", "leaks", "peaks")
+    names = ("hardware", "workers", "failures", "drift", "leaks", "peaks", "watch")
     parts = {"schema": SCHEMA, **{name: getattr(run, name) for name in names}}
     if run.lanes:
         parts |= {"lanes": run.lanes.tests, "unplaced": run.lanes.unplaced}

@@ -10,6 +10,7 @@ from ..core.units import format_size
 from . import charts
 from .run import Case, Run, machine
 from .tables import attempt_rows, matrix_rows, printable
+from .watching import Watched, stats_rows, watch_lines
 
 
 def render(run: Run) -> str:
@@ -25,6 +26,7 @@ def render(run: Run) -> str:
             for cases in run.by_test().values()
             for case in cases.values()
         ),
+        *(_watched(test, watched) for test, watched in run.watch.items()),
     ]
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
@@ -68,11 +70,22 @@ def _case(case: Case, anchor: str) -> str:
         _list([*facts, *case["notes"]]),
     ]
     if model and case["attempts"]:
-        head, *rows = attempt_rows(case)
-        cells = ("".join(f"<td>{text(cell)}</td>" for cell in row) for row in rows)
-        parts.append(_table(head, [f"<tr>{row}</tr>" for row in cells]))
+        parts.append(_plain_table(attempt_rows(case)))
     figures = charts.breakdown(case) + charts.timeline(case)
     return f'<section id="{anchor}">{"".join(parts)}<div class="charts">{figures}</div></section>'
+
+
+def _watched(test: str, watched: Watched) -> str:
+    stats = _plain_table(stats_rows(watched)) if watched["stats"] else ""
+    return (
+        f"<section><h2>{text(test)} <small>layer hooks</small></h2>{_list([*watch_lines(watched)])}"
+        f"{stats}{charts.gradient_norms(watched['gradients'])}</section>"
+    )
+
+
+def _plain_table(rows: Sequence[Sequence[str]]) -> str:
+    cells = ("".join(f"<td>{text(cell)}</td>" for cell in row) for row in rows[1:])
+    return _table(rows[0], [f"<tr>{row}</tr>" for row in cells])
 
 
 def _table(head: Sequence[str], rows: Iterable[str]) -> str:

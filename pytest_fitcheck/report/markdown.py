@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from .run import Run, count, machine
 from .tables import attempt_rows, has_story, matrix_rows, printable
+from .watching import watch_lines
 
 # GitHub drops a step summary of over 1 MiB.
 _MAX_ROWS, _MAX_DETAILS = 1000, 200
@@ -37,6 +38,9 @@ def render(run: Run) -> str:
         lines += ["", f"### {_text(title)}", "", *(f"- {_text(s)}" for s in sentences)]
         if model and case["attempts"]:
             lines += ["", *_table(attempt_rows(case))]
+    for test, watched in list(run.watch.items())[:_MAX_DETAILS]:
+        found = (f"- {_text(line)}" for line in watch_lines(watched, 10))
+        lines += ["", f"### layer hooks: {_text(test)}", "", *found]
     return "\n".join(lines) + "\n\n"
 
 

@@ -30,6 +30,9 @@ class Run:
     recorded_to: str | None = None
     drift: dict[str, list[str]] = field(default_factory=dict)
     leaks: dict[str, int] = field(default_factory=dict)
+    watch: dict[str, Mapping[str, Any]] = field(default_factory=dict)
+    """What each test's layer hooks found."""
+    remarks: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     """Why the run fails, apart from its tests."""
 
@@ -63,6 +66,7 @@ class Run:
 
     def background(self) -> Iterator[str]:
         """Sentences on lanes, workers and what was recorded."""
+        yield from self.remarks
         if self.lanes and len(self.cards) > 1:
             shares = (f"{card} {len(tests)}" for card, tests in self.lanes.tests.items())
             yield f"tests in each lane: {', '.join(shares) or 'none'}"
@@ -78,7 +82,7 @@ class Run:
             sizes = [size for tests in self.peaks[MEASURED].values() for size in tests.values()]
             if any(sizes) and self.capacity_bytes:
                 room = self.capacity_bytes // max(sizes)
-                yield f"the largest is {format_size(max(sizes))}; a device holds {room} at once"
+                yield f"the largest is {format_size(max(sizes))}, so a device has room for {count(room, 'xdist worker')}"
 
 
 def machine(hardware: Mapping[str, Any]) -> str:

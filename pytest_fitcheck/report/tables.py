@@ -11,7 +11,7 @@ from .run import Case, Run
 def has_story(case: Case) -> bool:
     """Whether there is more to say than that it fits."""
     tight = any(a["tight"] and a["strategy"] == "requested" for a in case["attempts"])
-    return bool(case["verdict"] != Verdict.FITS or tight or case["warnings"])
+    return bool(case["verdict"] != Verdict.FITS or tight or case["warnings"] or case["nonfinite"])
 
 
 def matrix_rows(run: Run, *, needs: bool) -> list[list[str]]:
@@ -21,6 +21,9 @@ def matrix_rows(run: Run, *, needs: bool) -> list[list[str]]:
     for test, cases in run.by_test().items():
         cells = [_cell(cases[target], needs) if target in cases else "-" for target in targets]
         smallest = [card_for(list(cases.values()), run.cards) or "none"] if fleet else []
+        outcome = next(iter(cases.values()))["outcome"]
+        if outcome in ("failed", "error") and needs:
+            cells = [f"{cell}; the test FAILED" for cell in cells]
         rows.append([test, *cells, *smallest])
     return rows
 
@@ -48,7 +51,11 @@ def attempt_rows(case: Case) -> list[list[str]]:
                 f"{workload['batch_size']}{accumulation}",
                 f"r={rank}" if lora else "no",
                 "yes" if workload["gradient_checkpointing"] else "no",
-                "tight" if attempt["tight"] else attempt["result"],
+                "nan/inf"
+                if attempt["nonfinite"]
+                else "tight"
+                if attempt["tight"]
+                else attempt["result"],
                 need,
                 attempt["strategy"],
             ]

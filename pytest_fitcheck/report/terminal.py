@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..core.decision import Verdict
@@ -14,6 +14,7 @@ from ..core.workload import spell
 from .data import healed_fields
 from .run import Case, Run, count
 from .tables import attempt_rows, has_story, matrix_rows, need_of, printable
+from .watching import Watched, watch_lines
 
 Line = tuple[str, str | None]
 """Its text and its colour."""
@@ -90,6 +91,18 @@ def summary(run: Run, width: int, *, everything: bool) -> Iterator[Line]:
         yield f"{len(findings) - _MAX_ROWS} more such lines; -v shows all", None
     for sentence in (*run.background(), run.totals()):
         yield from _wrapped(sentence, width, "")
+
+
+def watch_summary(tests: Mapping[str, Watched], width: int, *, everything: bool) -> Iterator[Line]:
+    """Tests with alerts come first."""
+    ordered = sorted(tests, key=lambda test: not tests[test]["alert_count"])
+    for test in ordered if everything else ordered[:_MAX_DETAILS]:
+        yield from _wrapped(test, width, "", "bold")
+        for line in watch_lines(tests[test], None if everything else _MAX_NAMES):
+            colour = {"critical": "red", "warning": "yellow"}.get(line.partition(" ")[0])
+            yield from _wrapped(line, width, "  ", colour)
+    if len(ordered) > _MAX_DETAILS and not everything:
+        yield f"{count(len(ordered) - _MAX_DETAILS, 'test')} not shown; -v shows all", None
 
 
 def _device(device: Device) -> str:

@@ -27,7 +27,8 @@ def read_json(path: Path, encoding: str) -> tuple[str, Iterator[tuple[int, Any]]
                 return "json", _array(path, encoding, None)
         elif stream.peek() == "{":
             preview = {key: stream.preview() for key in stream.keys()}  # noqa: SIM118
-            if not stream.peek() and (key := _wrapped(path, preview)) is not None:
+            lines = path.suffix.lower() in (".jsonl", ".ndjson")  # there, one object is one record
+            if not lines and not stream.peek() and (key := _wrapped(path, preview)) is not None:
                 return "json", _array(path, encoding, key)
     return "jsonl", _sequence(path, encoding)
 

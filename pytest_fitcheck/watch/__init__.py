@@ -1,0 +1,1 @@
+"""Hooks that let a test watch a model's layers."""
