@@ -38,16 +38,16 @@ def timed(work: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def simulation(size: str, **fields: Any) -> float:
-    """The median of three round trips to a started worker, with no trace or result reused."""
+def simulation(size: str, rounds: int = 3, **fields: Any) -> float:
+    """The median of some round trips to a started worker, with no trace or result reused."""
     workload = Workload(llama(size), **fields)
 
     def once() -> None:
         checker = Checker(CheckerSettings(), worker=WORKER)
-        result = checker.probe(workload, checker.named_target("h200"))
+        result = checker.probe(workload, checker.named_target(f"{workload.gpus or 1}xh200"))
         assert result.memory is not None, result.message
 
-    return sorted(timed(once) for _ in range(3))[1]
+    return sorted(timed(once) for _ in range(rounds))[rounds // 2]
 
 
 def mem_tracker() -> None:
@@ -69,7 +69,7 @@ def main() -> None:
     simulation("8B", seq_len=2)  # starts the worker
     train = {size: simulation(size, mode="train", seq_len=TOKENS) for size in SHAPES}
     workers = psutil.Process().children()
-    resident = max(_peak_resident(worker) for worker in workers)
+    resident = max(peak_resident(worker) for worker in workers)
     short, long = (simulation("8B", mode="generate", new_tokens=n) for n in (32, TOKENS))
     WORKER.close()
     peer = timed(mem_tracker)
@@ -80,7 +80,7 @@ def main() -> None:
     print(f"generating 32 tokens: {short:.2f} s; {TOKENS}: {long:.2f} s ({long / short:.2f} times)")
 
 
-def _peak_resident(process: psutil.Process) -> int:
+def peak_resident(process: psutil.Process) -> int:
     """Linux keeps a high-water mark. Elsewhere the present size has to do."""
     try:
         with open(f"/proc/{process.pid}/status", encoding="ascii") as status:  # noqa: PTH123

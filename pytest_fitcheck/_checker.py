@@ -13,12 +13,13 @@ from typing import Any, Protocol
 
 from .core.batch_search import MAX_BATCH, search_workload
 from .core.decide import decide
-from .core.decision import Attempt, Decision
+from .core.decision import Attempt, Decision, Verdict
 from .core.device import Device, Hardware, Target
 from .core.errors import FitcheckError, InvalidInput, Unsupported
 from .core.ladder import Limits
 from .core.permissions import Permissions
 from .core.result import DECLARED, RECORDED, Memory, Outcome, Result
+from .core.scaling import cards_needed
 from .core.support import require_support
 from .core.units import MIB
 from .core.workload import Workload, changes, open_sizes, require_trainable
@@ -51,7 +52,7 @@ class CheckerSettings:
 class Lender(Protocol):
     """Shares the host's devices with other processes."""
 
-    def lease(self, target: Target) -> Device: ...
+    def lease(self, target: Target, *, whole_host: bool) -> Device: ...
 
     def end_lease(self) -> None: ...
 
@@ -149,6 +150,9 @@ class Checker:
             )
         finally:
             self.release_card()
+        if decision.verdict is Verdict.TOO_BIG and workload.parallel:
+            advice = cards_needed(workload, target, self.probe, self.settings.limits)
+            decision = dataclasses.replace(decision, reason=f"{decision.reason}; {advice}")
         if not words:
             return decision
         others = [attempt for attempt in searched if changes(attempt.workload, workload)]
@@ -275,7 +279,7 @@ class Checker:
     def _measure(self, workload: Workload, target: Target) -> Result:
         def prepare() -> dict[str, Any]:
             if self.lender and not self._leased:
-                self._leased = self.lender.lease(target)
+                self._leased = self.lender.lease(target, whole_host=bool(workload.parallel))
             device = self._leased or target.device
             if device.kind == "cuda" and device.uuid not in self._held_before:
                 self._held_before[device.uuid] = _held_on(device.uuid)

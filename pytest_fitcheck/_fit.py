@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -27,6 +26,7 @@ _USED_BY_LOAD = (
     "lora_targets",
     "attention",
     "gradient_checkpointing",
+    "compile",
 )
 
 
@@ -151,11 +151,12 @@ class Fit:
 
         return make_optimizer(self._workload.optimizer, model, **options)
 
-    @functools.cached_property
+    @property
     def _hardware(self) -> Device:
-        from .engine.devices import local_device
+        from .engine.devices import device_of_rank, local_device
 
-        return self._devices[0] if self._devices else local_device(self._workload.device)
+        device = self._devices[0] if self._devices else local_device(self._workload.device)
+        return device_of_rank(device) if self._workload.parallel else device
 
     def _builder(self) -> Builder:
         from .engine.build import Builder

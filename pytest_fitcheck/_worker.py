@@ -15,6 +15,7 @@ from .core.device import Device
 from .core.errors import one_line
 from .core.fields import QUANTIZED
 from .core.result import MEASURED, SIMULATED, Outcome, Result
+from .core.runtime import with_collectives
 from .probe import wire
 from .probe.sources import Sources
 
@@ -46,6 +47,22 @@ def _answer(request: dict[str, Any], sources: Sources) -> dict[str, Any]:
     if request["do"] == "import":
         _import_libraries(request["workload"])
         return {}
+    if request["do"] == MEASURED and request["workload"]["parallel"]:
+        from ._ranks import run_on_ranks
+
+        reply = run_on_ranks(_answer_on_rank, request)
+        if isinstance(reply, dict):
+            return reply
+        lost = Result(outcome=Outcome.UNKNOWN, source=MEASURED, message=reply, transient=True)
+        return {"result": dataclasses.asdict(lost), "files": {}}
+    return _answer_here(request, sources)
+
+
+def _answer_on_rank(request: dict[str, Any]) -> dict[str, Any]:
+    return _answer_here(request, Sources())
+
+
+def _answer_here(request: dict[str, Any], sources: Sources) -> dict[str, Any]:
     from .engine.config import config_files
 
     user_code = wire.runs_user_code(request["workload"])
@@ -83,6 +100,8 @@ def _dry_run(request: dict[str, Any]) -> Result:
 
     how, capacity = request["do"], request["capacity"]
     device = Device.from_json(request["device"])
+    if request["workload"]["parallel"]:
+        device = with_collectives(device)
     try:
         pretend = how != MEASURED and device.kind in ("cuda", "rocm")
         workload = _user_code.decode(request["workload"], cuda=pretend)

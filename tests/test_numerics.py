@@ -28,7 +28,7 @@ def test_it(heal, fit):
 def test_an_overflow_is_named_and_healed_but_never_skipped(run):
     done = run("--fitcheck-probe=real", "--fitcheck-fail-on=nonfinite", source=OVERFLOWS)
     done.assert_outcomes(failed=1, passed=1)
-    finding = "non-finite values first came from 1 in forward, from magnitudes up to 6400"
+    finding = "non-finite values first came from 1 in forward, from inputs up to 6400"
     assert done.verdicts == ["fits", "healed"]
     assert [case["nonfinite"] for case in done.cases] == [finding, None]
     assert done.cases[1]["reason"] == f'{finding}; runs with precision="bf16"'
@@ -95,3 +95,26 @@ def test_pretrained_models_raise_no_false_alarm(model, precision):
     fields = {"precision": precision, "mode": "train", "optimizer": "sgd", "seq_len": 8}
     result = measure(Workload(model, probe_weights="pretrained", **fields))
     assert (result.outcome, result.nonfinite, result.notes) == ("ok", None, ())
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, source):
+        return self.function(source)
+
+
+def harmless_then_harmful():
+    sigmoid, logarithm = Apply(lambda x: 1 / (1 + (x * 1000).exp())), Apply(torch.log)
+    return nn.Sequential(sigmoid, logarithm, nn.Linear(4, 4))
+
+
+def not_numbers(workload, device):
+    return {"input": torch.full((4, 4), float("nan"))}
+
+
+def test_the_blame_goes_to_the_module_that_lets_a_value_out():
+    assert "from 1 in forward" in measure(Workload(harmless_then_harmful, inputs=rows)).nonfinite
+    assert "look at its inputs" in measure(Workload(plain, inputs=not_numbers)).nonfinite

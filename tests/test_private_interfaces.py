@@ -75,6 +75,17 @@ def test_modes_can_be_bypassed():
     assert seen == [aten.sin.default]
 
 
+def test_what_sharding_and_compiling_rely_on():
+    assert all(hasattr(owner, name) for owner, name, _ in private.meta_sharding_patches())
+    assert private.fake_store() is not None
+    layer = torch.nn.ReLU()
+    compiled = torch.compile(layer)
+    assert (private.is_compiled(compiled), private.is_compiled(layer)) == (True, False)
+    assert private.uncompiled(compiled) is layer
+    assert callable(private.backend("aot_eager"))
+    assert not private.shapes_only()
+
+
 def test_the_patched_functions_exist():
     assert all("cuda" in getattr(owner, name)() for owner, name in private.FOREACH_DEVICE_LISTS)
     assert callable(getattr(*private.CUDA_INITIALISER))

@@ -1,3 +1,5 @@
+import copy
+import pickle
 import re
 import sys
 
@@ -201,13 +203,13 @@ def test_findings_reach_the_terminal_without_the_flag(pytester):
     result.assert_outcomes(failed=3, passed=1)
     result.stdout.fnmatch_lines(
         [
-            "fit_watch: critical at step 0 in 0: non-finite output, from magnitudes up to 1",
+            "fit_watch: critical at step 0 in 0: non-finite output, from inputs that were not*",
             "ZeroDivisionError: *",
             "*- fit_watch -*",
             "layer=0 step=0 shape=2 dtype=float32 min=*",
             "*= fitcheck: layer hooks =*",
             "  info at step 0 in (model): did not pause*",
-            "  call #1: 1 run, last at step 0, * 1 error",
+            "  call #1: 1 run in 1 check, last at step 0, *",
         ]
     )
 
@@ -236,3 +238,12 @@ def test_it(fit_watch):
     child.expect("42")
     child.sendline("c")
     assert b"1 passed" in child.read()
+
+
+def test_copies_and_pickles_are_not_watched(fit_watch, net):
+    hook = fit_watch.assert_finite(net)
+    for twin in (copy.deepcopy(net), pickle.loads(pickle.dumps(net))):
+        twin(torch.full((1, 8), float("nan")))
+    assert (hook.checks, fit_watch.alerts) == (0, [])
+    with pytest.raises(ValueError, match="unknown layer"):
+        hook["typo"]

@@ -63,6 +63,9 @@ def decide(
 
     if final.result.nonfinite:
         reason += f"; {final.result.nonfinite}"
+        for other in (a for a in ladder.attempts if a.strategy == "finite values"):
+            cause = other.result.message or other.result.nonfinite or "too big"
+            reason += f"; {arithmetic(other.workload)} is no better ({cause})"
 
     notes = list(final.result.notes)
     if arithmetic(effective) == "bf16" and target.device.bf16 == "emulated":

@@ -45,6 +45,7 @@ HEALABLE = (
     "lora",
     "lora_targets",
     "attention",
+    "compile",
 )
 
 _PRECISION_SPELLINGS = {
@@ -211,6 +212,7 @@ def _heal(field: str, value: Any) -> bool | str | tuple[str, ...]:
     return tuple(name for name in HEALABLE if name in value)
 
 
+_GRAPHS = _choice("fullgraph", "dynamic")
 PARSERS: dict[str, Parser] = {
     "model": _model,
     "task": _choice(*TASKS, spellings=_TASK_SPELLINGS),
@@ -236,5 +238,11 @@ PARSERS: dict[str, Parser] = {
     "memory": lambda _, value: parse_size(value),
     "gpus": _count,
     "exclusive": _flag,
+    "compile": lambda field, value: value if isinstance(value, bool) else _GRAPHS(field, value),
+    "parallel": _choice(
+        "ddp", "fsdp", "tp", "fsdp+tp", spellings={"fsdp2": "fsdp", "tp+fsdp": "fsdp+tp"}
+    ),
+    "tp_size": _count,
+    "loss_parallel": _flag,
     "heal": _heal,
 }

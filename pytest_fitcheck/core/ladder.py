@@ -27,6 +27,7 @@ _STRATEGIES = {
     "lora": "LoRA",
     "lora_targets": "LoRA targets",
     "attention": "other attention",
+    "compile": "eager",
 }
 
 
@@ -163,7 +164,11 @@ class Ladder:
         if workload.precision == "fp32" or workload.precision in MIXED:
             steps.append({"precision": sixteen_bit(self._target.device)})
         prequantized = model is not None and model.precision in QUANTIZED
-        if workload.precision not in FOUR_BIT and not prequantized:
+        if (
+            workload.precision not in FOUR_BIT
+            and not prequantized
+            and workload.parallel in (None, "ddp")
+        ):
             adapters = {"lora": True} if training(workload) and not workload.lora else {}
             steps.append({"precision": "nf4", **adapters})
         allowed = self._leave.allowed(workload, model)

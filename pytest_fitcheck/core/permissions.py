@@ -35,8 +35,8 @@ class Permissions:
     def allowed(self, workload: Workload, model: ModelProfile | None) -> frozenset[str]:
         if self.blocked:
             return frozenset()
-        if self.heal is True:
-            return self.reachable
+        if self.heal is True:  # a test that compiles is there to test compiling
+            return self.reachable - {"compile"}
         if self.heal == "safe" and self.takes_fit:
             return safe_fields(workload, model) & self.reachable
         return self.named()

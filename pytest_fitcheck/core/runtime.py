@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .allocator import LARGE_BUFFER, UNLIMITED, AllocatorSettings
 from .device import Device
-from .units import KIB, MIB
+from .units import GIB, KIB, MIB
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+NCCL_BYTES = GIB
+"""The low end of the 1 to 2 GiB in stas00/ml-engineering, so that a skip does not rest on it."""
 _HARMLESS = {"backend:native"}
 
 
@@ -36,6 +39,12 @@ def runtime_for(device: Device, environ: Mapping[str, str]) -> Runtime:
     if environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0"):
         notes.append("PYTORCH_NO_CUDA_MEMORY_CACHING is not modelled")
     return Runtime(True, settings, _workspace(device, environ), device.context_bytes, tuple(notes))
+
+
+def with_collectives(device: Device) -> Device:
+    """NCCL's buffers lie outside torch's counters, as the context does."""
+    extra = 0 if device.kind == "cpu" else NCCL_BYTES
+    return dataclasses.replace(device, context_bytes=device.context_bytes + extra)
 
 
 def _allocator_settings(environ: Mapping[str, str]) -> tuple[AllocatorSettings, list[str]]:

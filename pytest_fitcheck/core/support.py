@@ -38,6 +38,10 @@ def require_support(workload: Workload, target: Target, versions: Mapping[str, s
         raise Unsupported(f"{name} has no bf16", fix=without_bf16(workload))
     if workload.model is None:
         return
+    if workload.compile and device.compute_capability and device.compute_capability < (7, 0):
+        raise Unsupported(f"Triton cannot compile for {name}", fix={"compile": False})
+    if workload.parallel and device.kind == "mps":
+        raise Unsupported("torch.distributed has no backend for mps")
     if workload.lora and not versions.get("peft"):
         raise Unsupported("LoRA needs peft, which is not installed")
     if workload.precision in QUANTIZED and (cause := _no_bitsandbytes(device, versions)):

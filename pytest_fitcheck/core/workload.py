@@ -48,6 +48,10 @@ class Workload:
     memory: Any = None
     gpus: int | None = None
     exclusive: bool = False
+    compile: bool | str = False
+    parallel: str | None = None
+    tp_size: int | None = None
+    loss_parallel: bool = False
     heal: bool | str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
@@ -60,6 +64,7 @@ class Workload:
             values.update(precision="nf4", lora=self.lora or True)
         if isinstance(self.seq_len, str) and self.dataset is None:
             raise InvalidInput(f"seq_len={self.seq_len!r} needs a dataset to take the length from")
+        _check_mesh(self)
         values["mode"] = self.mode or ("train" if self.lora else "inference")
         values["device"] = self.device or ("gpu" if self.gpus else "any")
 
@@ -119,6 +124,25 @@ def arithmetic(workload: Workload) -> str | None:
     if precision in QUANTIZED:
         precision = workload.compute_dtype
     return precision[:4] if precision in MIXED else precision
+
+
+def mesh_shape(workload: Workload) -> tuple[int, int]:
+    """The number of data-parallel ranks, and of tensor-parallel ones."""
+    ranks = workload.gpus or 1
+    tensor = ranks if workload.parallel == "tp" else workload.tp_size or 1
+    return ranks // tensor, tensor
+
+
+def _check_mesh(workload: Workload) -> None:
+    parallel = workload.parallel or ""
+    if parallel and workload.gpus is None:
+        raise InvalidInput(f"parallel={parallel!r} needs gpus, the number of ranks")
+    if (parallel == "fsdp+tp") != (workload.tp_size is not None):
+        raise InvalidInput('parallel="fsdp+tp" and tp_size go together')
+    if (workload.gpus or 1) % (workload.tp_size or 1):
+        raise InvalidInput(f"tp_size={workload.tp_size} does not divide gpus={workload.gpus}")
+    if workload.loss_parallel and "tp" not in parallel:
+        raise InvalidInput('loss_parallel needs parallel="tp" or "fsdp+tp"')
 
 
 def require_trainable(workload: Workload) -> None:

@@ -42,16 +42,16 @@ class Attribution:
         return "backward", TEMPORARIES, self._node_modules[index]
 
     @contextlib.contextmanager
-    def running(self, model: nn.Module) -> Iterator[None]:
-        """Follow the steps of a loaded model."""
+    def running(self, model: nn.Module, *, modules: bool = True) -> Iterator[None]:
+        """Follow the steps of a loaded model. Hooks on ``modules`` would break a compiled graph."""
         self._names = {
             module: name or type(module).__name__ for name, module in model.named_modules()
         }
-        self._phase = "forward"
+        self._phase, nothing = "forward", contextlib.nullcontext()
         try:
             with (
-                register_module_forward_pre_hook(self._enter),
-                register_module_forward_hook(self._leave, always_call=True),
+                register_module_forward_pre_hook(self._enter) if modules else nothing,
+                register_module_forward_hook(self._leave, always_call=True) if modules else nothing,
                 register_optimizer_step_pre_hook(self._start_update),
                 register_optimizer_step_post_hook(self._end_update),
             ):

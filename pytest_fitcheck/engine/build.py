@@ -25,7 +25,8 @@ from ..core.workload import (
     require_trainable,
     training,
 )
-from . import adapters
+from . import adapters, parallel
+from .compiling import compile_model
 from .config import (
     load_config,
     model_class,
@@ -81,13 +82,17 @@ class Builder:
         require_trainable(workload)
         self._check_length()
         self._check_abilities(model)
+        if workload.parallel:
+            parallel.check_parallel(workload, model)
+        if workload.parallel not in (None, "ddp"):
+            site = site.staging()
         lora = adapters.lora_config(workload, model, self.notes) if workload.lora else None
         if lora and lora.target_modules:
             found = lora.target_modules
             self._default(lora_targets=found if isinstance(found, str) else sorted(found))
 
         if pretrained and isinstance(workload.model, str):
-            model = self._pretrained(type(model))
+            model = self._pretrained(type(model), site)
         elif self._needs_quantizing(model):
             quantize(model, self._quantization(), site, stored=bool(self._stored))
         else:
@@ -104,7 +109,7 @@ class Builder:
         if training(workload) and workload.gradient_checkpointing:
             _enable_checkpointing(model)
         if workload.precision in MIXED:
-            _autocast_forward(model, site.device.type, torch_dtype(workload.precision[:4]))
+            _autocast_forward(model, self._site.autocast_type, torch_dtype(workload.precision[:4]))
         if lora:
             model = adapters.add_adapters(model, lora, site)
         assert self.profile is not None
@@ -114,7 +119,10 @@ class Builder:
         learning = {p.dtype for p in model.parameters() if p.requires_grad and training(workload)}
         if torch.float16 in learning and workload.optimizer in ("adamw", "adamw_fused"):
             self.notes.append("AdamW on fp16 weights often gives NaN; use fp16-mixed, bf16 or LoRA")
-        return model.train(training(workload))
+        model.train(training(workload))
+        if workload.compile:
+            model = compile_model(model, workload)
+        return parallel.spread(model, workload, self._site) if workload.parallel else model
 
     def _default(self, **values: Any) -> None:
         unset = {name: v for name, v in values.items() if getattr(self.workload, name) is None}
@@ -184,7 +192,7 @@ class Builder:
             return transformers.BitsAndBytesConfig.from_dict(self._stored)
         return quantization_config(self.workload)
 
-    def _pretrained(self, cls: Any) -> nn.Module:
+    def _pretrained(self, cls: Any, site: Site) -> nn.Module:
         workload = self.workload
         options = {"dtype": weight_dtype(workload), "use_safetensors": True, "config": self.config}
         if workload.attention:
@@ -201,7 +209,7 @@ class Builder:
             )
         model: nn.Module = cls.from_pretrained(source, **options)
         if "device_map" not in options:
-            self._site.place(model)
+            site.place(model)
         return model
 
     def _longest_prompt(self, limit: int) -> int:

@@ -36,6 +36,16 @@ def local_device(wanted: str | None) -> Device:
     return Device(kind="cpu", name="CPU", total_bytes=None)
 
 
+def device_of_rank(device: Device) -> Device:
+    """Inside a process group, each rank on a host takes the card of its own number."""
+    if device.index is None or not torch.distributed.is_initialized():
+        return device
+    backend: Any = torch.xpu if device.kind == "xpu" else torch.cuda
+    index = torch.distributed.get_rank() % backend.device_count()
+    backend.set_device(index)
+    return dataclasses.replace(device, index=index)
+
+
 def _prove(kind: str, index: int) -> Device:
     device = _describe(kind, index)
     if torch.ones(8, device=device.torch_device).mul(2).sum().item() != 16:

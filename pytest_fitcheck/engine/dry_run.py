@@ -20,12 +20,15 @@ from ..core.result import MEASURED, SIMULATED, Outcome, Result
 from ..core.support import sixteen_bit
 from ..core.trace import WEIGHTS
 from ..core.workload import Workload
-from . import steps
+from . import private, steps
 from .build import Builder
+from .capture import Capture
 from .config import hub_trouble
 from .inputs import InputSpec, make_batch
 from .model_profile import declared_positions
+from .parallel import step_context
 from .site import Site
+from .tracker import Tracker
 
 _SIMPLER_ATTENTION = {"flash_attention_2": "sdpa", "sdpa": "eager"}
 # Raised by the user's own line, these do not depend on where tensors live.
@@ -52,34 +55,43 @@ class DryRun:
         site, tracker = self.site, self.site.tracker
         pretrained = self.builder.workload.probe_weights == "pretrained" and not site.simulated
         torch.manual_seed(0)
-        with (
-            _collector_off(),
-            torch.compiler.set_stance("force_eager"),
-            contextlib.ExitStack() as stack,
-        ):
+        capture = Capture(simulated=site.simulated) if self.builder.workload.compile else None
+        with _collector_off(), contextlib.ExitStack() as stack:
             if tracker:
-                stack.enter_context(tracker)
-            model = self.builder.build(pretrained=pretrained)
+                self._track(tracker, stack)
+            with contextlib.nullcontext() if capture else torch.compiler.set_stance("force_eager"):
+                model = self.builder.build(pretrained=pretrained)
             workload, profile = self.builder.workload, self.builder.profile
+            assert profile is not None
             gc.collect(0)
             if tracker:
                 tracker.label_live(WEIGHTS)
-                stack.enter_context(tracker.attribution.running(model))
+                stack.enter_context(tracker.attribution.running(model, modules=not capture))
             batch = site.receive(lambda: make_batch(workload, InputSpec(model), site.device))
-            if (
-                profile
-                and profile.modality == "multimodal"
-                and not workload.inputs
-                and "pixel_values" not in batch
-            ):
-                self.builder.notes.append(
-                    "the model ran on text alone; inputs= can add its other inputs"
-                )
             stack.enter_context(observer(model))
-            steps.run_steps(model, workload, batch, before_last=before_last, generator=generator)
+            stack.enter_context(step_context(workload))
+            with capture.capturing() if capture else torch.compiler.set_stance("force_eager"):
+                steps.run_steps(
+                    model, workload, batch, before_last=before_last, generator=generator
+                )
             stack.close()
             if tracker:
                 tracker.finish()
+        if capture:
+            self.builder.notes += capture.conclude(batch, workload, profile.max_seq_len)
+        if profile.modality == "multimodal" and not workload.inputs and "pixel_values" not in batch:
+            self.builder.notes.append(
+                "the model ran on text alone; inputs= can add its other inputs"
+            )
+
+    def _track(self, tracker: Tracker, stack: contextlib.ExitStack) -> None:
+        workload = self.builder.workload
+        tracker.passes_on = bool(workload.parallel or workload.compile)
+        if workload.compile:
+            private.never_compiled(tracker)
+        if workload.parallel:
+            stack.enter_context(tracker.following_resizes())
+        stack.enter_context(tracker)
 
     def result(self, outcome: Outcome, **fields: Any) -> Result:
         notes = (*self.builder.notes, *fields.pop("notes", ()))

@@ -52,10 +52,14 @@ class TensorMeter(private.PassiveMode):
             result = func(*args, **(kwargs or {}))
         except RuntimeError:
             # torch hands a mode its wrapped numbers bare, as while tracing, and then refuses them.
-            if not args or type(args[0]) not in _NUMBERS:
+            wanted = (str(argument.type) for argument in private.schema(func).arguments)
+            wrapped = [
+                _wrapped(value) if kind == "Tensor" else value
+                for value, kind in zip(args, wanted, strict=False)
+            ]
+            if all(new is old for new, old in zip(wrapped, args, strict=True)):
                 raise
-            number = torch.tensor(args[0], dtype=_NUMBERS[type(args[0])])
-            result = func(number, *args[1:], **(kwargs or {}))
+            result = func(*wrapped, **(kwargs or {}))
         for tensor in filter(self._counts, tensors_in(result)):
             key = private.storage_id(tensor)
             if key in self._storages:
@@ -91,6 +95,10 @@ class TensorMeter(private.PassiveMode):
     def _released(self, key: int, size: int, reference: Any) -> None:
         self._storages.pop(key, None)
         self._live -= size
+
+
+def _wrapped(value: Any) -> Any:
+    return torch.tensor(value, dtype=_NUMBERS[type(value)]) if type(value) in _NUMBERS else value
 
 
 class CounterMeter:

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..core.fields import is_config, precision_name
 from ..core.result import ModelProfile
+from . import private
 from .config import own_precision, text_config
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -61,7 +62,9 @@ def config_of(model: nn.Module) -> Any:
 
 
 def unwrapped(model: Any) -> Any:
-    """The model inside peft's wrapper."""
+    """The model inside the wrappers of DDP, torch.compile and peft."""
+    model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+    model = private.uncompiled(model)
     return getattr(model, "get_base_model", lambda: model)()
 
 

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import private
@@ -22,7 +22,7 @@ def extremes(value: Any) -> tuple[float, float]:
     """The least and the greatest number in some tensors, found without a large temporary."""
     low = high = 0.0
     with private.outside_modes(), torch.no_grad():
-        for tensor in tensors_in(private.tree_leaves(value)):
+        for tensor in map(private.local_part, tensors_in(private.tree_leaves(value))):
             plain = private.has_storage(tensor) and tensor.is_floating_point()
             if plain and tensor.numel() and tensor.element_size() > 1 and not tensor.is_meta:
                 least, most = map(float, torch.aminmax(tensor))
@@ -41,14 +41,33 @@ class Sentry:
 
     def __init__(self) -> None:
         self.alarmed = False
+        self.certain = False
+        """It has seen what no mask would explain."""
+        self.terms: dict[str, float] = {}
+        """The latest value of each term, if the loss is a dict."""
         self._scaled = False
 
     @contextlib.contextmanager
     def watching(self, model: nn.Module) -> Iterator[None]:
         backward, scaler = torch.autograd.backward, torch.amp.GradScaler.__init__
 
-        def check(value: Any) -> None:
-            self.alarmed = self.alarmed or not _finite(value)
+        def check(value: Any, *, may_mask: bool = False) -> None:
+            low, high = extremes(value)
+            self.alarmed = self.alarmed or not (math.isfinite(low) and math.isfinite(high))
+            self.certain = self.certain or not (
+                math.isfinite(high) and (may_mask or math.isfinite(low))
+            )
+
+        def check_output(module: nn.Module, args: Any, output: Any) -> None:
+            check(output, may_mask=True)
+            own = (
+                output.get("loss", output)
+                if type(output) is dict
+                else getattr(output, "loss", None)
+            )
+            named = own.items() if isinstance(own, dict) else ()
+            scalars = ((k, v) for k, v in named if isinstance(v, torch.Tensor) and not v.dim())
+            self.terms = {str(name): sum(extremes(value)) for name, value in scalars}
 
         def check_gradients(*_: Any) -> None:
             if not self._scaled:
@@ -64,7 +83,7 @@ class Sentry:
             scaler(instance, *args[:1], **{**kwargs, "init_scale": 1.0})
 
         with (
-            model.register_forward_hook(lambda module, args, output: check(output)),
+            model.register_forward_hook(check_output),
             register_optimizer_step_pre_hook(check_gradients),
             mock.patch.object(torch.autograd, "backward", check_loss),
             mock.patch.object(torch.amp.GradScaler, "__init__", gentle_scaler),
@@ -87,16 +106,29 @@ class Locator(private.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._attribution = Attribution(lambda tensor, category: None)
         self._entered: dict[str, float] = {}
+        self._suspect: tuple[str, str] | None = None
 
     @contextlib.contextmanager
     def watching(self, model: nn.Module) -> Iterator[None]:
-        def note_input(module: nn.Module, args: Any) -> None:
+        def enter(module: nn.Module, args: Any) -> None:
             self._entered[self._attribution.now()[2]] = _magnitude(args)
+
+        def leave(module: nn.Module, args: Any, output: Any) -> None:
+            """A module may deal with its own infinities, as a sigmoid does."""
+            if self._suspect and self._suspect[0] == self._attribution.now()[2]:
+                if not _finite(output):
+                    raise Found(self._suspect[1])
+                self._suspect = None
 
         for name, parameter in model.named_parameters():
             if not _finite(parameter):
                 raise Found(f"the weight {name} is not finite once it is loaded")
-        with self._attribution.running(model), register_module_forward_pre_hook(note_input), self:
+        with (
+            register_module_forward_hook(leave),
+            self._attribution.running(model),
+            register_module_forward_pre_hook(enter),
+            self,
+        ):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -110,14 +142,17 @@ class Locator(private.DispatchMode):
         result = func(*args, **kwargs)
         made = info.written_tensors(args, kwargs) or tensors_in(result)[:1]
         least, most = extremes(made)
-        masks = bool(literals) or low == -math.inf or info.name.startswith(("log", "_log"))
+        masks = bool(literals) or low == -math.inf
         nan_or_plus = math.isnan(least) or (most == math.inf and math.inf not in literals)
         if (
             math.isfinite(high)
             and not math.isnan(low)
             and (nan_or_plus or (least == -math.inf and not masks))
         ):
-            raise Found(self._describe(went_in))
+            phase, _, module = self._attribution.now()
+            if phase != "forward" or module == "(step)":
+                raise Found(self._describe(went_in))
+            self._suspect = self._suspect or (module, self._describe(went_in))
         return result
 
     def _describe(self, went_in: float) -> str:
@@ -127,19 +162,20 @@ class Locator(private.DispatchMode):
         if phase == "forward":
             went_in = self._entered.get(module) or went_in
         where = "the step's own code" if module == "(step)" else module
-        size = f"magnitudes up to {went_in:.4g}"
+        size = f"inputs up to {went_in:.4g}"
         return f"non-finite values first came from {where} in {phase}, from {size}"
 
 
-def locate(run: Callable[[Callable[[nn.Module], Any]], None]) -> str | None:
+def locate(run: Callable[[Callable[[nn.Module], Any]], None], *, certain: bool) -> str | None:
     """Repeat a run under the locator. ``None`` if all that it meets is a mask."""
     try:
-        run(Locator().watching)
+        with contextlib.suppress(Exception):  # the first run stands, and its alarm with it
+            run(Locator().watching)
     except Found as found:
         return str(found)
-    except Exception:  # the first run stands, and its alarm with it
-        return "it gave non-finite values, whose origin could not be found"
-    return None
+    return (
+        "it gave non-finite values that no operator made: look at its inputs" if certain else None
+    )
 
 
 def _magnitude(value: Any) -> float:

@@ -11,7 +11,12 @@ from . import private
 _META = torch.device("meta")
 _MEMO_LIMIT = 100_000
 # They return their argument's storage although their schemas do not say so.
-_UNDECLARED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"}
+_UNDECLARED_VIEWS = {
+    "_c10d_functional::wait_tensor",
+    "aten::_unsafe_view",
+    "aten::unsafe_split",
+    "aten::unsafe_split_with_sizes",
+}
 
 
 class OperatorInfo:

@@ -50,21 +50,26 @@ def measure(
 
 
 def _with_numerics(result: Result, workload: Workload, device: Device, sentry: Sentry) -> Result:
-    given = callable(workload.model) or (
-        isinstance(workload.model, str) and workload.probe_weights == "pretrained"
-    )
-    finding = None
-    if sentry.alarmed:
+    pretrained = isinstance(workload.model, str) and workload.probe_weights == "pretrained"
+    random = not (pretrained or callable(workload.model))
+    notes, finding = list(result.notes), None
+    if workload.parallel:  # the other ranks would not join a second run
+        finding = "it gave non-finite values" if sentry.certain else None
+    elif sentry.alarmed:
         gc.collect()
-        run = DryRun(workload, Site(device))
-        finding = locate(lambda observer: run.run(lambda: None, observer=observer))
-    notes = (
-        ()
-        if given
-        else ("numerics were checked on random weights, which proves little about a checkpoint",)
-    )
-    finding = finding and finding + ("" if given else " (random weights)")
-    return dataclasses.replace(result, nonfinite=finding, notes=(*result.notes, *notes))
+        run = DryRun(workload.replace(compile=False), Site(device))
+        finding = locate(
+            lambda observer: run.run(lambda: None, observer=observer), certain=sentry.certain
+        )
+    if random:
+        notes.append(
+            "numerics were checked on random weights, which proves little about a checkpoint"
+        )
+        finding = finding and f"{finding} (random weights)"
+    if sentry.terms:
+        terms = ", ".join(f"{name}={value:.4g}" for name, value in sentry.terms.items())
+        notes.append(f"loss terms: {terms}")
+    return dataclasses.replace(result, nonfinite=finding, notes=tuple(notes))
 
 
 class _CpuTracker(Tracker):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ..core.device import Device
 from ..core.replay import replay
 from ..core.result import SIMULATED, Memory, Outcome, Result
-from ..core.runtime import Runtime, runtime_for
+from ..core.runtime import NCCL_BYTES, Runtime, runtime_for
 from ..core.search import largest_passing
 from ..core.support import default_compute_dtype
 from ..core.trace import Trace, rescaled
@@ -21,6 +21,7 @@ from ..core.workload import Workload
 from .dry_run import DryRun
 from .simulator import generation
 from .simulator.autocast import device_autocast
+from .simulator.cluster import fake_cluster
 from .simulator.kernels import device_kernels
 from .simulator.presence import cuda_present
 from .simulator.site import SimulatedSite
@@ -62,6 +63,10 @@ def simulate(workload: Workload, device: Device, capacity: int | None, identity:
     memory = max(memories, key=lambda candidate: candidate.required_bytes)
     places = ", ".join(list(dict.fromkeys(place for run in runs for place in run.guesses))[:3])
     notes = [*completed[0].result.notes, *runtime.notes]
+    if workload.parallel and device.kind != "cpu":
+        notes.append(
+            f"figures are for each card, and the context has {format_size(NCCL_BYTES)} for NCCL"
+        )
     if places:
         notes.append(
             f"tensor values were assumed at {places}; the figures are for the costlier guess"
@@ -111,12 +116,12 @@ def profile(workload: Workload, device: Device) -> Result:
 
 
 @contextlib.contextmanager
-def simulating(tracer: Tracer) -> Iterator[None]:
+def simulating(tracer: Tracer, *, compiles: bool = False) -> Iterator[None]:
     with (
         device_kernels(tracer),
         device_autocast(tracer),
-        stand_ins(tracer),
-        cuda_present(tracer.cuda_rules),
+        stand_ins(tracer, compiles=compiles),
+        contextlib.nullcontext() if compiles else cuda_present(tracer.cuda_rules),
     ):
         yield
 
@@ -153,7 +158,7 @@ def _trace(workload: Workload, device: Device, *, generous: bool) -> _Traced:
     run = DryRun(workload, SimulatedSite(tracer))
     ruled_out = False
     try:
-        with simulating(tracer):
+        with simulating(tracer, compiles=bool(workload.compile)), fake_cluster(workload):
             run.run(tracer.mark_last_step, functools.partial(generation.generate, tracer))
         result = run.result(Outcome.OK, notes=tracer.notes)
     except BaseException as error:

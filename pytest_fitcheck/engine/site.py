@@ -28,6 +28,25 @@ class Site:
         self.device = torch.device(hardware.torch_device)
         self.tracker = tracker
 
+    @property
+    def autocast_type(self) -> str:
+        return self.hardware.torch_device.partition(":")[0]
+
+    def staging(self) -> Site:
+        """Where a model stays until it is sharded."""
+        return (
+            self
+            if self.hardware.kind == "cpu"
+            else Site(Device(kind="cpu", name="", total_bytes=None))
+        )
+
+    def sharding(self, model: nn.Module, unit_bytes: int) -> contextlib.AbstractContextManager[Any]:
+        """For code that brings a model to the device a unit at a time, keeping a shard of each."""
+        return contextlib.nullcontext()
+
+    def replicate(self, model: nn.Module) -> nn.Module:
+        return nn.parallel.DistributedDataParallel(model)
+
     def host(self) -> contextlib.AbstractContextManager[Any]:
         """For code that builds tensors in RAM, to be moved to the device afterwards."""
         return contextlib.nullcontext()
@@ -101,5 +120,5 @@ def tensors_in_move_order(module: nn.Module) -> Iterator[torch.Tensor]:
     """The order of ``Module.to``: children, then parameters, then buffers."""
     for child in module.children():
         yield from tensors_in_move_order(child)
-    yield from module.parameters(recurse=False)
+    yield from map(private.local_part, module.parameters(recurse=False))
     yield from module.buffers(recurse=False)

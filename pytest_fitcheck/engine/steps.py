@@ -30,18 +30,21 @@ def make_optimizer(name: str, model: nn.Module, **options: Any) -> torch.optim.O
         raise InvalidInput(
             "the model has no trainable parameter; use mode='inference', or add lora"
         )
+    # A foreach kernel takes DTensors or plain tensors, but not both.
+    kinds = dict.fromkeys(type(parameter) for parameter in parameters)
+    groups = [{"params": [p for p in parameters if type(p) is kind]} for kind in kinds]
     options = {"lr": _LEARNING_RATE, **options}
     if name == "adamw_8bit":
         eight_bit: type[torch.optim.AdamW] = require("bitsandbytes", name).optim.AdamW8bit
-        return eight_bit(parameters, **options)
+        return eight_bit(groups, **options)
     if name == "adamw_fused":
-        return torch.optim.AdamW(parameters, fused=True, **options)
+        return torch.optim.AdamW(groups, fused=True, **options)
     classes: dict[str, Callable[..., torch.optim.Optimizer]] = {
         "adamw": torch.optim.AdamW,
         "adafactor": torch.optim.Adafactor,
         "sgd": torch.optim.SGD,
     }
-    return classes[name](parameters, **options)
+    return classes[name](groups, **options)
 
 
 def generate(model: Any, batch: Any, new_tokens: int, **options: Any) -> Any:
@@ -97,7 +100,7 @@ def loss_of(output: Any) -> torch.Tensor:
         raise InvalidInput("no output of the model has a gradient; give the mark a step function")
     terms = found if own is not None else [term for term in found if term.dim() == 0]
     if not terms:
-        return found[0].square().mean()
+        return found[0].float().square().mean()
     return sum((term.mean() for term in terms[1:]), terms[0].mean() if terms[0].dim() else terms[0])
 
 

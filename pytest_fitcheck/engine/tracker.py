@@ -6,10 +6,11 @@ import contextlib
 import weakref
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
-from ..core.trace import TEMPORARIES, TENSOR, Allocation, Trace
+from ..core.trace import TEMPORARIES, TENSOR, WEIGHTS, Allocation, Trace
 from . import private
 from .attribution import Attribution
 from .operators import OperatorInfo, info_of, predicted_bytes, tensors_in
@@ -41,6 +42,8 @@ class Tracker(private.DispatchMode):
         self.live_bytes = 0
         self.refused_bytes = 0
         """The total that the limit turned down."""
+        self.passes_on = False
+        """Whether to look out for DTensors and for torch's own fake tensors, which costs time."""
         self._device_type = device_type
         self._limit = limit
         self._storages: dict[int, _Storage] = {}
@@ -48,6 +51,11 @@ class Tracker(private.DispatchMode):
         self._reusable: tuple[_Storage, _Storage] | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.passes_on:
+            if private.shapes_only() or not hasattr(func, "tags"):
+                return func(*args, **(kwargs or {}))
+            if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+                return NotImplemented  # a DTensor comes back with its local operators
         info = info_of(func)
         self._reusable = None
         if info.decomposition is not None:  # only under inference_mode
@@ -100,6 +108,24 @@ class Tracker(private.DispatchMode):
             self.free(old)
         return key
 
+    @contextlib.contextmanager
+    def following_resizes(self) -> Iterator[None]:
+        """FSDP frees and regains its gathered parameters without an operator."""
+        resize = torch.UntypedStorage.resize_
+
+        def resized(storage: Any, size: int) -> Any:
+            self.expect(size - storage.nbytes())
+            resize(storage, size)
+            known = self._storages.get(private.id_of_storage(storage))
+            if known is not None and not self._paused:
+                if known.allocation is not None:
+                    self.free(known.allocation)
+                known.allocation = self.allocate(size, category=WEIGHTS)
+            return storage
+
+        with mock.patch.object(torch.UntypedStorage, "resize_", resized):
+            yield
+
     def charge(self, tensor: torch.Tensor) -> None:
         """Count a tensor that was made while paused as arriving on the device now."""
         if self.holds(tensor):
@@ -113,6 +139,7 @@ class Tracker(private.DispatchMode):
             known.allocation = None
 
     def label(self, tensor: torch.Tensor, category: str) -> None:
+        tensor = private.local_part(tensor)
         known = self._storages.get(private.storage_id(tensor)) if self.holds(tensor) else None
         if known is not None:
             known.category = category

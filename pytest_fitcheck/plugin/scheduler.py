@@ -30,9 +30,11 @@ class Scheduler:
         self._gauge = gauge
         self._progress = progress
 
-    def lease(self, target: Target) -> Device:
+    def lease(self, target: Target, *, whole_host: bool) -> Device:
         """A device all to itself for a real dry run, so that running out of memory is evidence."""
-        return self._acquire(target, "a dry run", 0, 1, exclusive=True)[0]
+        return self._acquire(
+            target, "a dry run", 0, target.count if whole_host else 1, exclusive=True
+        )[0]
 
     def end_lease(self) -> None:
         self._ledger.release()

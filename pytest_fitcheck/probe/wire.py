@@ -20,11 +20,12 @@ PREFIX = b"fitcheck:"
 """Starts each reply, which tells it from whatever a start-up script has printed."""
 
 # These choose a target or a fallback. They cannot change what one dry run finds.
-_NOT_SENT = ("heal", "device", "memory", "exclusive", "gpus")
+_NOT_SENT = ("heal", "device", "memory", "exclusive")
 
 
 def encode_workload(workload: Workload) -> dict[str, Any]:
     data = {name: value for name, value in vars(workload).items() if name not in _NOT_SENT}
+    data["gpus"] = workload.gpus if workload.parallel else None
     model = workload.model
     if is_config(model):
         data["model"] = {

@@ -81,8 +81,8 @@ class Run:
             yield f"recorded {count(number, 'peak')} in {self.recorded_to}"
             sizes = [size for tests in self.peaks[MEASURED].values() for size in tests.values()]
             if any(sizes) and self.capacity_bytes:
-                room = self.capacity_bytes // max(sizes)
-                yield f"the largest is {format_size(max(sizes))}, so a device has room for {count(room, 'xdist worker')}"
+                room = count(self.capacity_bytes // max(sizes), "xdist worker")
+                yield f"the largest is {format_size(max(sizes))}; a device has room for {room}"
 
 
 def machine(hardware: Mapping[str, Any]) -> str:

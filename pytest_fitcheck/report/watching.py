@@ -25,9 +25,10 @@ def watch_lines(watched: Watched, limit: int | None = None) -> Iterator[str]:
     for hook in watched["hooks"]:
         last = "" if hook["last_step"] is None else f", last at step {hook['last_step']}"
         yield (
-            f"{hook['name']}: {count(hook['runs'], 'run')}{last}, "
+            f"{hook['name']}: {count(hook['runs'], 'run')} "
+            f"in {count(hook['checks'], 'check')}{last}, "
             f"{hook['total_seconds'] * 1000:.1f} ms"
-            f" ({hook['mean_seconds'] * 1000:.2f} a run), {count(hook['errors'], 'error')}"
+            f" ({hook['mean_seconds'] * 1000:.2f} a check), {count(hook['errors'], 'error')}"
         )
 
 

@@ -64,8 +64,10 @@ def _nonfinite(event: Event) -> str | None:
         return None
     floats = [t for t in event.inputs if t.is_floating_point() and t.numel()]
     sizes = [float(tensor.nan_to_num(0, 0, 0).abs().max()) for tensor in floats]
-    what = "output" if event.on == "forward" else "gradient"
-    return f"non-finite {what}" + (f", from magnitudes up to {max(sizes):.4g}" if sizes else "")
+    what = "output" if event.on == "forward" else "loss or gradient"
+    if any(tensor.isnan().any() or tensor.isposinf().any() for tensor in floats):
+        return f"non-finite {what}, from inputs that were not finite either"
+    return f"non-finite {what}" + (f", from inputs up to {max(sizes):.4g}" if sizes else "")
 
 
 def _number(text: str) -> float:

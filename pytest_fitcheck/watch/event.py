@@ -50,6 +50,8 @@ class Event:
         """NaN or infinity, except for a mask's ``-inf`` and for gradients under a scaler."""
         if self.on != "forward" and self.scaled:
             return False
+        if self.on == "gradients" and self.loss is not None and not math.isfinite(self.loss):
+            return True
         # A sum takes one pass and no memory. Only if it is not finite is a closer look needed.
         floats = (dense(t) for t in self.tensors if t.is_floating_point() and t.element_size() > 1)
         suspects = [tensor for tensor in floats if not math.isfinite(tensor.sum())]
@@ -83,6 +85,8 @@ def statistics(event: Event) -> TensorStats:
     nans, infinities = int(values.isnan().sum()), int(values.isinf().sum())
     values = values[values.isfinite()] if nans or infinities else values
     some = values.numel() > 0
+    if some and not math.isfinite(values.square().sum()):
+        values = values.to("cpu", torch.float64)
     return TensorStats(
         layer=event.layer,
         step=event.step,

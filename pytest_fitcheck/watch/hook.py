@@ -56,6 +56,20 @@ class Schedule:
         return listed and step % self.every == 0 and runs != self.at_most
 
 
+class _Tap:
+    """A forward hook that goes dead in a copy or a pickle of its model."""
+
+    def __init__(self, listener: Callable[[Any, Any], None] | None = None) -> None:
+        self._listener = listener
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if self._listener:
+            self._listener((args, kwargs), output)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Tap, ()
+
+
 class Hook:
     """It only reads: outputs and gradients are the same with and without it."""
 
@@ -72,13 +86,18 @@ class Hook:
         self.enabled = True
         self.records: list[Any] = []
         """What it has gathered, in order."""
+        self.checks = 0
+        """How often its condition was evaluated."""
         self.runs = 0
+        """How often that held, so that it acted."""
         self.last_step: int | None = None
         self.total_seconds = 0.0
         """Spent on its condition and its action."""
         self.errors = 0
         self.tracebacks: list[str] = []
-        self._layers = dict(layers)
+        self._layers, self._names = dict(layers), list(layers)
+        if schedule.on == ("gradients",) and not any(map(self._parameters, layers)):
+            raise InvalidInput("none of these layers has a trainable parameter")
         self._schedule, self._condition, self._action, self._clock = (
             schedule,
             condition,
@@ -96,10 +115,12 @@ class Hook:
 
     @property
     def mean_seconds(self) -> float:
-        return self.total_seconds / self.runs if self.runs else 0.0
+        return self.total_seconds / self.checks if self.checks else 0.0
 
     def __getitem__(self, layer: str) -> list[Any]:
         """The records of one layer."""
+        if layer not in self._names:
+            raise unknown_name("layer of this hook", layer, self._names)
         return [record for record in self.records if record.layer == layer]
 
     def disable(self) -> None:
@@ -118,7 +139,9 @@ class Hook:
     def _attach(self, layer: str, module: nn.Module) -> None:
         if {"forward", "backward"} & set(self._schedule.on):
             self._handles.append(
-                module.register_forward_hook(functools.partial(self._forward, layer))
+                module.register_forward_hook(
+                    _Tap(functools.partial(self._forward, layer)), with_kwargs=True
+                )
             )
         for parameter in self._parameters(layer):
             if "gradients" in self._schedule.on:
@@ -137,7 +160,7 @@ class Hook:
             pending += [child for child in module.children() if child not in watched]
         return list(dict.fromkeys(found))
 
-    def _forward(self, layer: str, module: nn.Module, args: Any, output: Any) -> None:
+    def _forward(self, layer: str, args: Any, output: Any) -> None:
         if not self._due(layer):
             return
         tensors = flatten(output)
@@ -177,7 +200,7 @@ class Hook:
         if self.errors:
             return f"{self.name} raised {self.errors} time(s); the first:\n{self.tracebacks[0]}"
         if self._condition.quantity == "loss" and self._had_loss is False:
-            return f"{self.name} never saw a loss: no watched layer gave one, and no backward ran"
+            return f'{self.name} never saw a loss; that of backward() needs on="gradients"'
         return None
 
     def _due(self, layer: str) -> bool:
@@ -190,6 +213,7 @@ class Hook:
         if not tensors:
             return
         start, self._busy = time.perf_counter(), True
+        self.checks += 1
         self._had_loss = self._had_loss or loss is not None
         try:
             with torch.no_grad():

@@ -21,7 +21,7 @@ def summarise(watch: Watch) -> dict[str, Any]:
     flags = {flow.layer: f"{flow.flag} at step {flow.step}" for flow in flows if flow.flag}
     norms = {flow.layer: flow.norm if math.isfinite(flow.norm) else None for flow in flows}
     alerts = sorted(watch.alerts, key=lambda alert: -LEVELS.index(alert.level))
-    figures = ("name", "runs", "last_step", "total_seconds", "mean_seconds", "errors")
+    figures = ("name", "checks", "runs", "last_step", "total_seconds", "mean_seconds", "errors")
     return {
         "alerts": [dataclasses.asdict(alert) for alert in alerts[:_MAX_ENTRIES]],
         "alert_count": len(alerts),

@@ -67,6 +67,11 @@ class Watch:
         **options: Any,
     ) -> Hook:
         """The norm of each layer's gradients after every backward pass."""
+        if (
+            not all(isinstance(x, int | float) for x in (vanishing, exploding))
+            or vanishing >= exploding
+        ):
+            raise InvalidInput("vanishing and exploding must be numbers, and vanishing the smaller")
 
         def action(hook: Hook, event: Event, finding: str) -> None:
             norm = event.grad_norm
@@ -87,7 +92,7 @@ class Watch:
         **options: Any,
     ) -> Hook:
         """Copies of each layer's first output. At ``max_bytes`` it stops, with a warning."""
-        limit = room = parse_size(max_bytes)
+        limit = room = max_bytes if isinstance(max_bytes, int) else parse_size(max_bytes)
 
         def action(hook: Hook, event: Event, finding: str) -> None:
             nonlocal room
@@ -223,7 +228,14 @@ class Watch:
                 raise unknown_name("option", option, _OPTIONS)
         chosen = default(model) if layers is None else select(model, layers)
         condition = parse_condition(options.get("when"))
-        on = options.get("on", condition.moments)
+        gathers = kind in (
+            "stats",
+            "record",
+            "snapshot",
+        )  # these must not mix outputs and gradients
+        on = options.get("on", condition.moments[:1] if gathers else condition.moments)
+        if "forward" in on and (kind == "gradients" or condition.quantity == "grad_norm"):
+            raise InvalidInput('there is no gradient in forward; use on="gradients"')
         schedule = Schedule(
             on=(on,) if isinstance(on, str) else tuple(on),
             every=options.get("every", 1),

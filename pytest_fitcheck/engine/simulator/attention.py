@@ -95,7 +95,7 @@ def scaled_dot_product(
     tensors, mask = (query, key, value), attn_mask
     if not query.dtype == key.dtype == value.dtype:
         raise RuntimeError("Expected query, key, and value to have the same dtype")
-    flat = all(t.dim() == 4 and t.stride(-1) == 1 and len(t) == len(query) for t in tensors)
+    flat = all(t.dim() == 4 and t.stride(-1) == 1 and t.shape[0] == query.shape[0] for t in tensors)
     grouped = flat and key.shape[1] != query.shape[1]
     backends = [_BACKENDS[number] for number in private.sdpa_priority() if number in _BACKENDS]
     call = Call(
@@ -112,6 +112,7 @@ def scaled_dot_product(
         dropout=dropout_p > 0,
         backward=torch.is_grad_enabled() and any(t.requires_grad for t in tensors),
     )
+    call = Call._make(bool(fact) if isinstance(fact, torch.SymBool) else fact for fact in call)
     backend = tracer.choose(choose_backend, call)
     if backend is None:
         raise RuntimeError("No available kernel. Aborting execution.")
@@ -125,7 +126,8 @@ def scaled_dot_product(
     if tracer.on_cpu:
         flash = aten._scaled_dot_product_flash_attention_for_cpu
         return flash(query, key, value, dropout_p, is_causal, attn_mask=mask, scale=scale)[0]
-    if backend == "efficient" and mask is not None and any(s % 8 for s in mask.stride()[:-1]):
+    pads = backend == "efficient" and not private.shapes_only()
+    if pads and mask is not None and any(s % 8 for s in mask.stride()[:-1]):
         mask = pad(mask, (0, 8 - mask.shape[-1] % 8))[..., : mask.shape[-1]]  # pad_bias
     return fused_attention(query, key, value, mask, backend)
 
@@ -138,11 +140,24 @@ def fused_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, backend: str
 ) -> torch.Tensor:
     """A fused CUDA kernel on tensors of shape (batch, heads, tokens, width)."""
+    if torch.compiler.is_compiling() or private.shapes_only():
+        return _as_operator(query, key, value, mask)
     width = value.shape[-1]
     if backend == "flash" and width % 8:  # pad_last_dim
         query, key, value = (pad(tensor, (0, -width % 8)) for tensor in (query, key, value))
     output: torch.Tensor = _Fused.apply(query, key, value, mask, backend)
     return output[..., :width] if output.shape[-1] != width else output
+
+
+def _as_operator(query: Any, key: Any, value: Any, mask: Any) -> torch.Tensor:
+    """A graph needs real operators, or it would find the inputs unused and drop them."""
+    aten = torch.ops.aten
+    if mask is None:
+        output: torch.Tensor = aten._scaled_dot_product_flash_attention(query, key, value)[0]
+    else:
+        bias = mask.expand(*query.shape[:3], key.shape[2])
+        output = aten._scaled_dot_product_efficient_attention(query, key, value, bias, True)[0]
+    return output
 
 
 class _Fused(torch.autograd.Function):

@@ -91,6 +91,7 @@ def device_autocast(tracer: Tracer) -> Iterator[None]:
     def renamed(function: Any) -> Any:
         return lambda *args: function(*(own if arg in names else arg for arg in args))
 
+    @functools.wraps(start)  # dynamo reads the signature
     def initialise(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
         start(self, own if device_type in names else device_type, *args, **kwargs)
 

@@ -36,7 +36,7 @@ def _softmax(kernel: Any) -> Callable[..., Any]:
 def _rms_norm(tracer: Tracer, source: torch.Tensor, shape: Any, weight: Any = None, *_: Any) -> Any:
     """``layer_norm.cpp``: from torch 2.9, CUDA has a fused kernel for matching dtypes."""
     fused = tracer.cuda_rules and hasattr(aten, "_fused_rms_norm_backward")
-    if fused and (weight is None or weight.dtype == source.dtype):
+    if fused and not private.shapes_only() and (weight is None or weight.dtype == source.dtype):
         return _FusedRmsNorm.apply(source, weight, len(shape))
     return NotImplemented
 
@@ -77,7 +77,7 @@ def device_kernels(tracer: Tracer) -> Iterator[None]:
         result = rule(tracer, *args, **kwargs) if rule else NotImplemented
         if result is NotImplemented:
             result = private.pass_on(operator, private.KERNEL_KEY, keys, *args, **kwargs)
-        if on_device and operator in _FINITE:
+        if on_device and operator in _FINITE and tracer.holds(result) and not private.shapes_only():
             tracer.values.assume_uniform(result, _FINITE[operator])
         return result
 

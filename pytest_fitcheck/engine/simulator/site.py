@@ -32,6 +32,29 @@ class SimulatedSite(Site):
         super().__init__(tracer.hardware, tracer)
         self.device = torch.device("meta")
 
+    def staging(self) -> Site:
+        return self if self.tracker.on_cpu else _Host(self.tracker)
+
+    @contextlib.contextmanager
+    def sharding(self, model: nn.Module, unit_bytes: int) -> Iterator[None]:
+        with contextlib.nullcontext() if self.tracker.on_cpu else self.untracked():
+            yield
+        if not self.tracker.on_cpu:
+            self.place(model)
+            self.tracker.free(self.tracker.scratch(unit_bytes))
+
+    def replicate(self, model: nn.Module) -> nn.Module:
+        """The buckets are DDP's own. Reducing them allocates nothing, so it is left out."""
+
+        def reduced(state, bucket):  # type: ignore[no-untyped-def] # DDP refuses postponed annotations
+            future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+            future.set_result(bucket.buffer())
+            return future
+
+        replica = nn.parallel.DistributedDataParallel(model)
+        replica.register_comm_hook(None, reduced)
+        return replica
+
     @contextlib.contextmanager
     def host(self) -> Iterator[None]:
         """A CPU is its own host, so what is built there counts at once."""
@@ -60,8 +83,9 @@ class SimulatedSite(Site):
         if not all(tensor.is_meta for tensor in tensors_in_move_order(model)):
             with self.untracked():
                 model.to(self.device)
+        buffers = set(model.buffers())
         for tensor in tensors_in_move_order(model):
-            self.fetch(tensor, weight=isinstance(tensor, nn.Parameter))
+            self.fetch(tensor, weight=tensor not in buffers)
 
     def warm_up(self, size: int) -> None:
         if self.hardware.kind in ("cuda", "rocm", "xpu"):
@@ -99,3 +123,14 @@ class SimulatedSite(Site):
             return model.eval()
 
         return from_pretrained
+
+
+class _Host(SimulatedSite):
+    """The RAM beside a simulated card, where nothing counts."""
+
+    def _noted(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    def place(self, model: nn.Module) -> None:
+        with self.untracked():
+            super().place(model)

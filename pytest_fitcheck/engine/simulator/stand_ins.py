@@ -27,8 +27,11 @@ Patch = tuple[Any, str, Any]
 
 
 @contextlib.contextmanager
-def stand_ins(tracer: Tracer) -> Iterator[None]:
-    patches = [*_moves(tracer), *_literals(), *_device_calls(tracer), *_flash_attention(tracer)]
+def stand_ins(tracer: Tracer, *, compiles: bool) -> Iterator[None]:
+    """dynamo would trace into a replaced method, so a run that compiles keeps torch's own."""
+    patches = [*_device_calls(tracer), *_flash_attention(tracer)]
+    if not compiles:
+        patches += [*_moves(tracer), *_literals()]
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in patches:
             stack.enter_context(mock.patch.object(owner, name, replacement))

@@ -74,6 +74,8 @@ class Tracer(Tracker):
         self.values.forget(key)
 
     def execute(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.passes_on and info.name.startswith(("c10d::", "_c10d_functional::_wrap")):
+            return info.operator(*args, **kwargs)  # they work in place
         device = kwargs.get("device")
         if device is not None and device.type not in ("cpu", "meta"):
             kwargs = {**kwargs, "device": (device := _META)}
@@ -145,6 +147,8 @@ class Tracer(Tracker):
             if info.name != "copy_" and not info.is_random:
                 self._plan(info, args, kwargs)  # for its errors
             result = args[0]
+        elif info.name == "_chunk_cat":  # its meta kernel takes longer with every rank
+            result = kwargs["out"]
         elif not info.returns_nothing:
             result = info.operator(*self._all_meta(args), **kwargs)
             for tensor in tensors_in(result):

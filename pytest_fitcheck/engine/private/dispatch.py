@@ -1,4 +1,4 @@
-"""Every use of torch's private interfaces. tests/test_private_interfaces.py guards each one."""
+"""Private interfaces of torch's dispatcher and autograd."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
-
-__all__ = ["DispatchMode", "tree_leaves", "tree_map_only"]
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 _C: Any = torch._C
 _KEYS = _C.DispatchKey
@@ -41,9 +40,29 @@ CUDA_INITIALISER = (torch.cuda, "_lazy_init")
 
 
 class DispatchMode(TorchDispatchMode):
+    """It sees compiled code run, but not being compiled."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # dry runs turn compilation off, so the wrapper would only cost time
+        return False  # the wrapper costs time, so only runs that compile add it
+
+
+def never_compiled(mode: DispatchMode) -> None:
+    """Keep dynamo out of a mode's own code."""
+    kind: Any = type(mode)
+    guarded = torch.compiler.disable(kind.__torch_dispatch__)
+    mode.__class__ = type(kind.__name__, (kind,), {"__torch_dispatch__": guarded})
+
+
+def shapes_only() -> bool:
+    """Whether torch is working out shapes with fake tensors of its own."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
 class PassiveMode(TorchDispatchMode):
@@ -66,9 +85,18 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def id_of_storage(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
 def has_storage(tensor: torch.Tensor) -> bool:
-    """Sparse tensors and those inside ``vmap`` have none."""
-    return bool(_C._has_storage(tensor)) and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+    """Sparse tensors, DTensors and those inside ``vmap`` have none."""
+    wraps = hasattr(tensor, "__tensor_flatten__")
+    return (
+        not wraps
+        and bool(_C._has_storage(tensor))
+        and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -173,6 +201,9 @@ def key_excluded(key: str) -> contextlib.AbstractContextManager[None]:
 
 def pass_on(operator: Operator, key: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
     """Run the kernel below ``key``. Operators that it calls still come by ``key``."""
+    if shapes_only():  # torch's Python dispatcher would send it straight back
+        with key_excluded(key):
+            return operator(*args, **kwargs)
     return operator.redispatch(keys.remove(getattr(_KEYS, key)), *args, **kwargs)
 
 

@@ -1,0 +1,112 @@
+"""Private interfaces of dynamo and inductor. They are imported only when a mark compiles."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+_C: Any = torch._C
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def uncompiled(module: Any) -> Any:
+    return module._modules.get("_orig_mod", module)
+
+
+def before_compiled_call(module: Any, hook: Callable[[Any, dict[str, Any]], None]) -> None:
+    """A module's own hooks would run inside what ``Module.compile`` compiles."""
+    name = "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+    compiled = getattr(module, name)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        hook(args, kwargs)
+        return compiled(*args, **kwargs)
+
+    setattr(module, name, call)
+
+
+def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def backend(name: str) -> Callable[..., Any]:
+    from torch._dynamo.backends.registry import lookup_backend
+
+    return lookup_backend(name)
+
+
+def is_graph_break(error: BaseException) -> bool:
+    return isinstance(error, torch._dynamo.exc.Unsupported | torch._dynamo.exc.UserError)
+
+
+@contextlib.contextmanager
+def graph_breaks_to(handler: logging.Handler) -> Iterator[None]:
+    """Also makes inductor's code allocate through the dispatcher, where a tracker sees it."""
+    log = logging.getLogger("torch._dynamo.symbolic_convert.__graph_breaks")
+    torch._dynamo.utils.graph_break_dup_warning_checker.reset()
+    level = log.level
+    log.setLevel(logging.DEBUG)
+    log.addHandler(handler)
+
+    def allocate(size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(size, stride, dtype=dtype, device="cpu")
+
+    try:
+        with (
+            mock.patch.object(_C._dynamo.guards, "_empty_strided_cpu", allocate),
+            mock.patch.object(log, "propagate", False),
+        ):
+            yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+@dataclass(frozen=True)
+class LengthGuard:
+    """A condition on dynamic sizes under which a graph was captured."""
+
+    condition: Any
+    place: str
+
+    @property
+    def text(self) -> str:
+        return re.sub(
+            r"^Eq\((.*), (.*)\)$", r"\1 == \2", re.sub(r"\bs\d+\b", "length", str(self.condition))
+        )
+
+    def first_failure(self, lengths: Iterable[int]) -> int | None:
+        """Every dynamic size is taken to be the same length."""
+        from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+        from torch.utils._sympy.printers import PythonPrinter
+
+        code = compile(PythonPrinter().doprint(self.condition), "<guard>", "eval")
+        names = [str(symbol) for symbol in self.condition.free_symbols]
+        holds = functools.partial(eval, code, dict(SYMPY_INTERP))
+        return next((n for n in lengths if not holds(dict.fromkeys(names, n))), None)
+
+
+def length_guards() -> list[LengthGuard]:
+    """Those of the graph that dynamo is handing to its backend."""
+    context: Any = torch._guards.TracingContext.get()
+    guards = []
+    for guard in context.fake_mode.shape_env.guards:
+        if all(re.fullmatch(r"s\d+", str(symbol)) for symbol in guard.expr.free_symbols):
+            line = re.search(r"(\S+):(\d+) in ", str(guard.sloc.maybe_user_loc or guard.sloc))
+            guards.append(
+                LengthGuard(guard.expr, f"{Path(line[1]).name}:{line[2]}" if line else "the model")
+            )
+    return guards

@@ -1,0 +1,33 @@
+"""Private interfaces of torch.distributed."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import torch
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor, or else the tensor itself."""
+    part: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
+    return part
+
+
+def fake_store() -> Any:
+    """Importing these registers the ``fake`` backend, and meta kernels for the collectives."""
+    importlib.import_module("torch.distributed._tools.fake_collectives")
+    return importlib.import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
+
+
+def meta_sharding_patches() -> list[tuple[Any, str, Any]]:
+    """FSDP takes the meta device for a mistake, and DDP checks values across ranks."""
+    package = "torch.distributed.fsdp._fully_shard"
+    group = importlib.import_module(f"{package}._fsdp_param_group").FSDPParamGroup
+    entry = importlib.import_module(f"{package}._fully_shard")
+    ddp = importlib.import_module("torch.nn.parallel.distributed")
+    return [
+        (group, "_validate_no_meta_params", lambda self: None),
+        (entry, "_get_device_from_mesh", lambda mesh: torch.device("meta")),
+        (ddp, "_verify_param_shape_across_processes", lambda *args: None),
+    ]
