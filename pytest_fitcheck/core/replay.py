@@ -19,7 +19,7 @@ from .trace import (
 )
 from .units import GIB
 
-_TIMELINE_POINTS = 60
+_TIMELINE_POINTS = 48
 _WARMUP_MARGIN = int(1.2 * GIB)  # transformers' caching_allocator_warmup leaves this free
 
 

@@ -55,11 +55,18 @@ class Workload:
     heal: bool | str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
+        self._settle(dict(vars(self)))
+
+    def _settle(self, given: Mapping[str, Any]) -> None:
+        """Check and take the ``given`` values, and fill in the fields that follow from them."""
         values = vars(self)
-        for name, default in DEFAULTS.items():
-            value = values[name]
-            if value is not default:
-                values[name] = default if value is None else PARSERS[name](name, value)
+        for name, value in given.items():
+            if name not in DEFAULTS:
+                raise unknown_name("field", name, [*DEFAULTS, "params"])
+            default = DEFAULTS[name]
+            values[name] = (
+                default if value is None or value is default else PARSERS[name](name, value)
+            )
         if self.precision == "qlora4bit":
             values.update(precision="nf4", lora=self.lora or True)
         if isinstance(self.seq_len, str) and self.dataset is None:
@@ -71,24 +78,31 @@ class Workload:
     def __hash__(self) -> int:
         return hash(json.dumps(self.describe(), sort_keys=True))
 
-    @classmethod
-    def from_fields(cls, fields: Mapping[str, Any]) -> Workload:
-        """Like the constructor, but a misspelt field gets the nearest valid name."""
-        for name in fields:
-            if name not in DEFAULTS:
-                raise unknown_name("field", name, [*DEFAULTS, "params"])
-        return cls(**fields)
-
     def replace(self, **changes: Any) -> Workload:
         """A copy with some fields changed."""
-        return self.from_fields({**vars(self), **changes}) if changes else self
+        return _built(vars(self), changes) if changes else self
 
     def describe(self) -> dict[str, Any]:
         """Every field as plain JSON data, with functions and configs given by name."""
-        return {name: _plain(value) for name, value in vars(self).items()}
+        fields = vars(self)
+        return fields | {name: _plain(fields[name]) for name in _NOT_PLAIN}
 
 
+_NOT_PLAIN = ("model", "inputs", "step", "lora_targets", "heal")
 DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(Workload)}
+
+
+def from_fields(fields: Mapping[str, Any]) -> Workload:
+    """Like the constructor, but a misspelt field gets the nearest valid name."""
+    return _built(DEFAULTS, fields)
+
+
+def _built(checked: Mapping[str, Any], given: Mapping[str, Any]) -> Workload:
+    """Every case makes several copies, so only what is new is checked."""
+    workload = object.__new__(Workload)
+    vars(workload).update(checked)
+    workload._settle(given)
+    return workload
 
 
 def changes(before: Workload, after: Workload) -> dict[str, Any]:

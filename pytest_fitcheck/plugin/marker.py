@@ -14,7 +14,7 @@ import pytest
 
 from ..core.errors import InvalidInput, unknown_name
 from ..core.fields import FLOATS, MIXED, PARSERS, TORCH_DTYPES, is_torch_dtype, precision_name
-from ..core.workload import DEFAULTS, Workload, arithmetic
+from ..core.workload import DEFAULTS, Workload, arithmetic, from_fields
 
 _USUAL_NAMES = {
     "model": ("model", "model_id", "model_name"),
@@ -63,7 +63,7 @@ def read_marks(item: pytest.Item) -> Marking | None:
         if not isinstance(fields.get("seq_len"), str) and "inputs" not in fields:
             notes.append('the dataset plays no part unless seq_len is "p95" or "max"')
         fields["dataset"] = item.config.rootpath / Path(fields["dataset"]).expanduser()
-    return Marking(Workload.from_fields(fields), bindings, tuple(notes))
+    return Marking(from_fields(fields), bindings, tuple(notes))
 
 
 def wide_fields(item: pytest.Item, marking: Marking) -> set[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import json
+import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -33,8 +34,8 @@ def encode_workload(workload: Workload) -> dict[str, Any]:
             "config": json.loads(json.dumps(model.to_dict(), default=str)),
             "attention": getattr(model, "_attn_implementation", None),
         }
-    elif isinstance(model, str) and Path(model).expanduser().exists():
-        data["model"] = str(Path(model).expanduser().resolve())
+    elif isinstance(model, str) and os.path.exists(folder := os.path.expanduser(model)):  # noqa: PTH110, PTH111
+        data["model"] = os.path.abspath(folder)  # noqa: PTH100 (pathlib is several times slower)
     if workload.dataset:
         data["dataset"] = str(Path(workload.dataset).expanduser().absolute())
     for name in ("model", "inputs", "step"):
