@@ -67,9 +67,8 @@ def main() -> None:
         f"200 cached cases: {few:.2f} s; without the plugin {bare:.2f} s ({few / bare:.2f} times)"
     )
     print(f"2,000 cached cases: {many:.2f} s ({many / few:.2f} times the 200)")
-    print(
-        f"installed but off: {installed:.3f} s against {absent:.3f} s ({installed / absent - 1:+.1%})"
-    )
+    added = installed / absent - 1
+    print(f"installed but off: {installed:.3f} s against {absent:.3f} s ({added:+.1%})")
 
 
 if __name__ == "__main__":

@@ -245,5 +245,7 @@ def test_offline_mode_is_transient(profile, monkeypatch):
 
 
 def test_one_line_with_a_list_is_one_record(profile):
-    found = profile("a.jsonl", json.dumps({"body": "word " * 400, "tags": ["a", "b"]}), text_field="body")
+    found = profile(
+        "a.jsonl", json.dumps({"body": "word " * 400, "tags": ["a", "b"]}), text_field="body"
+    )
     assert (found.samples, found.max_tokens) == (1, 500)
