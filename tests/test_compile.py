@@ -81,6 +81,15 @@ def test_language_models_capture_whole(name, fields):
     assert compiled.notes == ("compiled memory is that of the captured graphs, before fusion",)
 
 
+@pytest.mark.parametrize(
+    "fields", [{}, {"mode": "train", "parallel": "fsdp", "gpus": 2}], ids=["kv-cache", "fsdp"]
+)
+def test_one_graph_serves_every_length(fields):
+    result = simulate(Workload(small_config("llama"), compile="dynamic", **fields))
+    assert result.outcome == "ok", result.message
+    assert "the step ran no compiled code" not in result.notes
+
+
 def test_a_break_is_noted_or_invalid_but_never_a_skip():
     workload = Workload(branches, inputs=tokens, compile=True)
     noted = simulate(workload)

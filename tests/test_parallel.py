@@ -47,6 +47,10 @@ def test_a_plan_for_an_8b_model(llama_8b):
     assert re.search("; [24] such cards would hold it", one.reason)
 
 
+def test_a_replica_generates():
+    assert simulate(two_ranks("ddp", mode="generate", new_tokens=2), "cpu").outcome == "ok"
+
+
 def test_what_cannot_be_spread():
     assert "do not divide num_key_value_heads=2" in check(two_ranks("tp", gpus=4)).reason
     assert check(two_ranks("tp", gpus=4)).verdict == "invalid"

@@ -212,7 +212,12 @@ def _heal(field: str, value: Any) -> bool | str | tuple[str, ...]:
     return tuple(name for name in HEALABLE if name in value)
 
 
-_GRAPHS = _choice("fullgraph", "dynamic")
+def _compile(field: str, value: Any) -> bool | str:
+    if isinstance(value, bool | str) and value in (True, False, "fullgraph", "dynamic"):
+        return value
+    raise InvalidInput(f'{field} must be True, False, "fullgraph" or "dynamic", not {value!r}')
+
+
 PARSERS: dict[str, Parser] = {
     "model": _model,
     "task": _choice(*TASKS, spellings=_TASK_SPELLINGS),
@@ -238,7 +243,7 @@ PARSERS: dict[str, Parser] = {
     "memory": lambda _, value: parse_size(value),
     "gpus": _count,
     "exclusive": _flag,
-    "compile": lambda field, value: value if isinstance(value, bool) else _GRAPHS(field, value),
+    "compile": _compile,
     "parallel": _choice(
         "ddp", "fsdp", "tp", "fsdp+tp", spellings={"fsdp2": "fsdp", "tp+fsdp": "fsdp+tp"}
     ),

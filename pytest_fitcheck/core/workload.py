@@ -151,8 +151,10 @@ def _check_mesh(workload: Workload) -> None:
     parallel = workload.parallel or ""
     if parallel and workload.gpus is None:
         raise InvalidInput(f"parallel={parallel!r} needs gpus, the number of ranks")
-    if (parallel == "fsdp+tp") != (workload.tp_size is not None):
-        raise InvalidInput('parallel="fsdp+tp" and tp_size go together')
+    if parallel == "fsdp+tp" and workload.tp_size is None:
+        raise InvalidInput('parallel="fsdp+tp" needs tp_size, the ranks that split each tensor')
+    if parallel != "fsdp+tp" and workload.tp_size is not None:
+        raise InvalidInput('tp_size is only for parallel="fsdp+tp"; remove it, or set that')
     if (workload.gpus or 1) % (workload.tp_size or 1):
         raise InvalidInput(f"tp_size={workload.tp_size} does not divide gpus={workload.gpus}")
     if workload.loss_parallel and "tp" not in parallel:

@@ -20,7 +20,6 @@ from .compiling import token_shape
 _EAGER = {"compile": False}
 _NO_COMPILER = {"InvalidCxxCompiler", "TritonMissing", "GPUTooOldForTriton"}
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_REASON = re.compile(r"Graph Break Reason: *(?:Encountered graph break[^\n]*\s+)?([^\n]+)")
 _TORCH = str(Path(torch.__file__).parent)
 _MAX_NOTED = 10
 
@@ -43,6 +42,7 @@ class Capture(logging.Handler):
             with (
                 torch.compiler.set_stance("default", force_backend=self._compile),
                 private.graph_breaks_to(self),
+                private.meta_literals() if self._simulated else contextlib.nullcontext(),
             ):
                 yield
         except Exception as error:
@@ -53,9 +53,9 @@ class Capture(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         text = record.getMessage()
-        if reason := _REASON.search(text):
+        if reason := _reason(text.partition("Graph Break Reason:")[2]):
             frames = _FRAME.findall(text.partition("Most recent bytecode")[0])
-            self._breaks[f"{_place(frames)}: {reason[1].strip()}"] = None
+            self._breaks[f"{_place(frames)}: {reason}"] = None
 
     def conclude(self, batch: Any, workload: Workload, limit: int | None) -> list[str]:
         """Notes on what was captured. Raises ``InvalidInput`` if the mark demands more."""
@@ -99,10 +99,21 @@ class Capture(logging.Handler):
             frames = [
                 (frame.filename, frame.lineno) for frame in getattr(error, "real_stack", None) or ()
             ]
-            reason = str(error).strip().partition("\n")[0]
+            reason = _reason(str(error))
             raise InvalidInput(f"graph break at {_place(frames)}: {reason}", fix=_EAGER) from error
+
+
+def _reason(text: str) -> str:
+    """The first line that does more than announce the next."""
+    lines = filter(None, map(str.strip, text.splitlines()))
+    telling = (x for x in lines if not x.endswith(":") and not x.startswith("Encountered graph"))
+    return next(telling, "")
 
 
 def _place(frames: list[Any]) -> str:
     own = [(file, line) for file, line in frames if not file.startswith(_TORCH)] or frames
-    return f"{Path(own[-1][0]).name}:{own[-1][1]}" if own else "an unknown line"
+    if not own:
+        return "an unknown line"
+    path, line = Path(own[-1][0]), own[-1][1]
+    _, installed, in_package = path.as_posix().rpartition("-packages/")
+    return f"{in_package if installed else path.name}:{line}"

@@ -49,6 +49,7 @@ def make_optimizer(name: str, model: nn.Module, **options: Any) -> torch.optim.O
 
 def generate(model: Any, batch: Any, new_tokens: int, **options: Any) -> Any:
     """Greedy decoding that no end token cuts short."""
+    model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
     options |= {"do_sample": False, "num_beams": 1, "eos_token_id": None}
     if "return_timestamps" in inspect.signature(unwrapped(model).generate).parameters:
         # Whisper's own method starts over at each timestamp that random weights happen to give.

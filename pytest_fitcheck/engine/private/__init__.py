@@ -9,6 +9,7 @@ from .compiler import (
     is_graph_break,
     length_guards,
     mark_dynamic,
+    meta_literals,
     uncompiled,
 )
 from .dispatch import (
@@ -71,6 +72,7 @@ __all__ = [
     "length_guards",
     "local_part",
     "mark_dynamic",
+    "meta_literals",
     "meta_sharding_patches",
     "never_compiled",
     "next_node_number",

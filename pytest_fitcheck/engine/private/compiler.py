@@ -27,15 +27,24 @@ def uncompiled(module: Any) -> Any:
 
 
 def before_compiled_call(module: Any, hook: Callable[[Any, dict[str, Any]], None]) -> None:
-    """A module's own hooks would run inside what ``Module.compile`` compiles."""
-    name = "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
-    compiled = getattr(module, name)
+    if module._compiled_call_impl is not None:
+        # FSDP's own hook goes first, and replaces the inputs that need a gradient.
+        last = torch.compiler.disable(lambda _, args, kwargs: hook(args, kwargs))
+        module.register_forward_pre_hook(last, with_kwargs=True)
+        return
+    compiled = module.forward
 
     def call(*args: Any, **kwargs: Any) -> Any:
         hook(args, kwargs)
         return compiled(*args, **kwargs)
 
-    setattr(module, name, call)
+    module.forward = call
+
+
+def meta_literals() -> contextlib.AbstractContextManager[Any]:
+    """``torch.tensor(data, device="meta")`` bypasses fake mode, which then refuses the result."""
+    state = torch._subclasses.fake_tensor.fake_tensor_tls
+    return mock.patch.object(state, "allow_non_fake_inputs_override", True)
 
 
 def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
