@@ -10,7 +10,7 @@ FIELDS = {"mode": "train", "seq_len": 2048, "parallel": "fsdp", "gradient_checkp
 
 def main() -> None:
     simulation("8B", rounds=1, seq_len=2, parallel="fsdp", gpus=2)  # starts the worker
-    few, many = (simulation("70B", rounds=1, gpus=ranks, **FIELDS) for ranks in (64, 1024))
+    few, many = (simulation("70B", gpus=ranks, **FIELDS) for ranks in (64, 1024))
     resident = max(map(peak_resident, psutil.Process().children()))
     WORKER.close()
     print(f"64 ranks: {few:.1f} s; 1,024 ranks: {many:.1f} s ({many / few:.2f} times)")

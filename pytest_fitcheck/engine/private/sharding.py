@@ -25,9 +25,16 @@ def meta_sharding_patches() -> list[tuple[Any, str, Any]]:
     package = "torch.distributed.fsdp._fully_shard"
     group = importlib.import_module(f"{package}._fsdp_param_group").FSDPParamGroup
     entry = importlib.import_module(f"{package}._fully_shard")
+    parameter = importlib.import_module(f"{package}._fsdp_param")
     ddp = importlib.import_module("torch.nn.parallel.distributed")
     return [
         (group, "_validate_no_meta_params", lambda self: None),
         (entry, "_get_device_from_mesh", lambda mesh: torch.device("meta")),
+        (parameter, "_chunk_with_empty", _first_chunk),
         (ddp, "_verify_param_shape_across_processes", lambda *args: None),
     ]
+
+
+def _first_chunk(tensor: torch.Tensor, ranks: int, dim: int) -> list[torch.Tensor]:
+    """Rank 0 reads only its own chunk, and making every rank's takes time."""
+    return [tensor.narrow(dim, 0, -(-tensor.size(dim) // ranks))]
