@@ -13,7 +13,7 @@ import torch
 
 from pytest_fitcheck import Watch, Workload, load
 
-ROUNDS, BATCH, TOKENS = 7, 2, 128
+ROUNDS, BATCH, TOKENS = 15, 2, 128
 
 
 def main() -> None:
