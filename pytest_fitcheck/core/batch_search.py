@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from .decision import Attempt
 from .error_kinds import ErrorKind, classify_error
-from .errors import InvalidInput
+from .errors import InvalidInput, require_count
 from .ladder import Probe, exact_need, make_attempt
 from .result import Outcome
 from .search import divisors, largest_passing
@@ -29,12 +29,10 @@ class BatchPlan:
 
 def candidates(minimum: int, maximum: int, effective_batch: int | None) -> Sequence[int]:
     """The sizes worth trying. With a target effective batch, only its divisors keep it exact."""
-    named = {"minimum": minimum, "maximum": maximum, "effective_batch": effective_batch}
-    for name, value in named.items():
-        if (value is not None or name != "effective_batch") and (
-            type(value) is not int or value < 1
-        ):
-            raise InvalidInput(f"{name} must be a whole number of at least 1, not {value!r}")
+    require_count("minimum", minimum)
+    require_count("maximum", maximum)
+    if effective_batch is not None:
+        require_count("effective_batch", effective_batch)
     if minimum > maximum:
         raise InvalidInput(f"minimum={minimum} is over maximum={maximum}")
     if effective_batch is None:

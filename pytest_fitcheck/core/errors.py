@@ -61,3 +61,8 @@ def one_line(error: BaseException, limit: int = 300) -> str:
     if len(text) > limit:
         text = text[: limit - 3] + "..."
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def require_count(name: str, value: object) -> None:
+    if type(value) is not int or value < 1:
+        raise InvalidInput(f"{name} must be a whole number of at least 1, not {value!r}")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import pytest
 
 from .._checker import Checker
@@ -21,14 +23,15 @@ class Requirement:
         config = session.config
         workers = getattr(config.option, "tx", None) or ["popen"]
         here = any("popen" in spec for spec in workers) and not hasattr(config, "workerinput")
-        if here and (line := self._shortfall()):
+        if here and (line := self._shortfall):
             pytest.exit(line, returncode=pytest.ExitCode.TESTS_FAILED)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        if line := self._shortfall():
+        if line := self._shortfall:
             item.session.shouldfail = line
             halt(item, pytest.fail.Exception(line, pytrace=False))
 
+    @functools.cached_property
     def _shortfall(self) -> str | None:
         cards = catalogue(self._checker.settings.cards)
         line = shortfall(self._wanted, self._checker.hardware, cards)

@@ -15,7 +15,7 @@ from torch import nn
 from torch.autograd.graph import register_multi_grad_hook
 from torch.utils.module_tracker import ModuleTracker
 
-from ..core.errors import InvalidInput, unknown_name
+from ..core.errors import InvalidInput, require_count, unknown_name
 from .conditions import Condition
 from .event import Event, flatten, loss_in
 
@@ -44,10 +44,9 @@ class Schedule:
         for moment in self.on:
             if moment not in MOMENTS:
                 raise unknown_name("on", moment, MOMENTS)
-        for name in ("every", "at_most"):
-            value = getattr(self, name)
-            if (value is not None or name == "every") and (type(value) is not int or value < 1):
-                raise InvalidInput(f"{name} must be a whole number of at least 1, not {value!r}")
+        require_count("every", self.every)
+        if self.at_most is not None:
+            require_count("at_most", self.at_most)
         if not isinstance(self.steps, range | list | set | None):
             raise InvalidInput(f"steps must be a range or a list, not {self.steps!r}")
 

@@ -39,14 +39,18 @@ FOREACH_DEVICE_LISTS = [
 CUDA_INITIALISER = (torch.cuda, "_lazy_init")
 
 
-class DispatchMode(TorchDispatchMode):
-    """It sees compiled code run, but not being compiled."""
+class PassiveMode(TorchDispatchMode):
+    """It sees compiled code run, but not being compiled, so ``torch.compile`` still compiles."""
 
     supports_higher_order_operators = True
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+
+class DispatchMode(PassiveMode):
+    """For dry runs, where it is known beforehand whether anything compiles."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -63,16 +67,6 @@ def never_compiled(mode: DispatchMode) -> None:
 def shapes_only() -> bool:
     """Whether torch is working out shapes with fake tensors of its own."""
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
-
-
-class PassiveMode(TorchDispatchMode):
-    """A mode that only watches, and so does not stop ``torch.compile`` from compiling."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
 
 def peak_resets(device_type: str) -> list[tuple[Any, str]]:

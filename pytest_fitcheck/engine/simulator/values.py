@@ -75,9 +75,10 @@ class Values:
             self._on_guess(_caller())
         if known is not None:
             return known
-        self._blind[_caller()] += 1
-        if self._blind[_caller()] > _MAX_GUESSES:
-            raise Undecidable(f"the loop at {_caller()} ends on values that are not known")
+        place = _caller()
+        self._blind[place] += 1
+        if self._blind[place] > _MAX_GUESSES:
+            raise Undecidable(f"the loop at {place} ends on values that are not known")
         guess = torch.tensor(int(self._generous), dtype=tensor.dtype, device=_CPU)
         return guess.expand(tensor.shape)
 
