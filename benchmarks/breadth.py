@@ -18,8 +18,8 @@ from transformers.models.auto import modeling_auto
 
 from pytest_fitcheck import Workload
 from pytest_fitcheck._checker import Checker, CheckerSettings
-from pytest_fitcheck.core.errors import one_line
-from pytest_fitcheck.core.fields import TASKS
+from pytest_fitcheck._core.errors import one_line
+from pytest_fitcheck._core.fields import TASKS
 
 TYPES = {
     "causal-lm": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,

@@ -14,7 +14,7 @@ from typing import Any
 from transformers import LlamaConfig
 
 from pytest_fitcheck import Workload, check, profile_hardware
-from pytest_fitcheck.core.files import write_atomically
+from pytest_fitcheck._core.files import write_atomically
 
 SETTINGS: list[dict[str, Any]] = [
     {"precision": "fp16"},

@@ -14,26 +14,26 @@ if TYPE_CHECKING:
     from ._api import load as load
     from ._api import profile_hardware as profile_hardware
     from ._api import profile_model as profile_model
+    from ._core.decision import Decision as Decision
+    from ._core.device import Hardware as Hardware
+    from ._core.error_kinds import classify_error as classify_error
+    from ._core.errors import DoesNotFit as DoesNotFit
+    from ._core.errors import FitcheckError as FitcheckError
+    from ._core.workload import Workload as Workload
     from ._datasets import profile_dataset as profile_dataset
     from ._fit import Fit as Fit
-    from .core.decision import Decision as Decision
-    from .core.device import Hardware as Hardware
-    from .core.error_kinds import classify_error as classify_error
-    from .core.errors import DoesNotFit as DoesNotFit
-    from .core.errors import FitcheckError as FitcheckError
-    from .core.workload import Workload as Workload
-    from .watch.watch import Watch as Watch
+    from ._watch.watch import Watch as Watch
 
 _HOMES = {
-    "Decision": ".core.decision",
-    "DoesNotFit": ".core.errors",
+    "Decision": "._core.decision",
+    "DoesNotFit": "._core.errors",
     "Fit": "._fit",
-    "FitcheckError": ".core.errors",
-    "Hardware": ".core.device",
-    "Watch": ".watch.watch",
-    "Workload": ".core.workload",
+    "FitcheckError": "._core.errors",
+    "Hardware": "._core.device",
+    "Watch": "._watch.watch",
+    "Workload": "._core.workload",
     "check": "._api",
-    "classify_error": ".core.error_kinds",
+    "classify_error": "._core.error_kinds",
     "find_batch_size": "._api",
     "load": "._api",
     "profile_dataset": "._datasets",

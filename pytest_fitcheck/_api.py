@@ -10,20 +10,20 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ._checker import PROBES, Checker, CheckerSettings
+from ._core.batch_search import MAX_BATCH, BatchPlan, candidates, search_callable
+from ._core.decide import finding
+from ._core.decision import Decision
+from ._core.device import Hardware, Target
+from ._core.errors import DoesNotFit, InvalidInput, Undecidable, Unsupported, unknown_name
+from ._core.ladder import Limits
+from ._core.permissions import Permissions
+from ._core.result import ModelProfile, Outcome, Result
+from ._core.support import serves
+from ._core.units import parse_size
+from ._core.workload import Workload, open_sizes
 from ._fit import ASSIGNED, Fit
-from .core.batch_search import MAX_BATCH, BatchPlan, candidates, search_callable
-from .core.decide import finding
-from .core.decision import Decision
-from .core.device import Hardware, Target
-from .core.errors import DoesNotFit, InvalidInput, Undecidable, Unsupported, unknown_name
-from .core.ladder import Limits
-from .core.permissions import Permissions
-from .core.result import ModelProfile, Outcome, Result
-from .core.support import serves
-from .core.units import parse_size
-from .core.workload import Workload, open_sizes
-from .probe.client import Worker
-from .probe.prober import host_worker
+from ._probe.client import Worker
+from ._probe.prober import host_worker
 
 if TYPE_CHECKING:
     from torch import nn

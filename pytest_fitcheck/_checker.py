@@ -11,23 +11,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from .core.batch_search import MAX_BATCH, search_workload
-from .core.decide import decide
-from .core.decision import Attempt, Decision, Verdict
-from .core.device import Device, Hardware, Target
-from .core.errors import FitcheckError, InvalidInput, Unsupported
-from .core.ladder import Limits
-from .core.permissions import Permissions
-from .core.result import DECLARED, RECORDED, Memory, Outcome, Result
-from .core.scaling import cards_needed
-from .core.support import require_support
-from .core.units import MIB
-from .core.workload import Workload, changes, open_sizes, require_trainable
-from .probe.cache import Cache
-from .probe.client import Worker
-from .probe.prober import Prober, Progress, host_worker
-from .profiles import hardware, host, nvml
-from .profiles.catalogue import catalogue, kind_of, parse_target
+from ._core.batch_search import MAX_BATCH, search_workload
+from ._core.decide import decide
+from ._core.decision import Attempt, Decision, Verdict
+from ._core.device import Device, Hardware, Target
+from ._core.errors import FitcheckError, InvalidInput, Unsupported
+from ._core.ladder import Limits
+from ._core.permissions import Permissions
+from ._core.result import DECLARED, RECORDED, Memory, Outcome, Result
+from ._core.scaling import cards_needed
+from ._core.support import require_support
+from ._core.units import MIB
+from ._core.workload import Workload, changes, open_sizes, require_trainable
+from ._probe.cache import Cache
+from ._probe.client import Worker
+from ._probe.prober import Prober, Progress, host_worker
+from ._profiles import hardware, host, nvml
+from ._profiles.catalogue import catalogue, kind_of, parse_target
 
 PROBES = ("auto", "simulate", "real")
 _CLEAR_MISS = 1.5  # a simulated need of this many capacities is not worth a real run

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from ._core.device import Device
+from ._core.errors import InvalidInput, Undecidable
+from ._core.result import DECLARED, Outcome, Result
+from ._core.workload import Workload
 from ._datasets import profile_dataset
-from .core.device import Device
-from .core.errors import InvalidInput, Undecidable
-from .core.result import DECLARED, Outcome, Result
-from .core.workload import Workload
-from .engine import simulated
+from ._engine import simulated
 
 
 def dataset_length(workload: Workload, device: Device) -> Result:

@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .core.errors import InvalidInput
-from .profiles.datasets import DatasetProfile, profile_file
+from ._core.errors import InvalidInput
+from ._profiles.datasets import DatasetProfile, profile_file
 
 
 def profile_dataset(
@@ -26,7 +26,7 @@ def profile_dataset(
     file = Path(path).expanduser()
     counting: dict[str, Any] = {}
     if tokenizer is not None:
-        from .engine.tokens import TokenCounter
+        from ._engine.tokens import TokenCounter
 
         counter = TokenCounter(tokenizer)
         counting = {"count": counter, "token_source": counter.source}

@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from .core.device import Device
-from .core.errors import unknown_name
-from .core.fields import QUANTIZED
-from .core.workload import DEFAULT_SEQ_LEN, DEFAULTS, Workload
+from ._core.device import Device
+from ._core.errors import unknown_name
+from ._core.fields import QUANTIZED
+from ._core.workload import DEFAULT_SEQ_LEN, DEFAULTS, Workload
 
 if TYPE_CHECKING:
     import torch
 
-    from .engine.build import Builder
-    from .engine.inputs import InputSpec
+    from ._engine.build import Builder
+    from ._engine.inputs import InputSpec
 
 # Left out of a mark, these get their value from the model or the device.
 _FROM_THE_MODEL = ("task", "precision", "compute_dtype", "seq_len")
@@ -102,7 +102,7 @@ class Fit:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the weights that are not quantized: fp32 under mixed precision."""
-        from .engine.build import weight_dtype
+        from ._engine.build import weight_dtype
 
         precision = self.precision
         compute = self.compute_dtype if precision in QUANTIZED else None
@@ -113,7 +113,7 @@ class Fit:
 
         A Hub id or a folder gets its pretrained weights unless ``weights="random"``.
         """
-        from .engine.inputs import InputSpec
+        from ._engine.inputs import InputSpec
 
         if weights not in ("pretrained", "random"):
             raise unknown_name("weights", weights, ("pretrained", "random"))
@@ -125,7 +125,7 @@ class Fit:
 
     def batch(self) -> Any:
         """Random inputs on ``device`` for one micro-batch, as the dry run used them."""
-        from .engine.inputs import make_batch
+        from ._engine.inputs import make_batch
 
         self._read.update(("batch_size", "seq_len"))
         self._survey()
@@ -138,7 +138,7 @@ class Fit:
         the whole batch however it is padded. ``shifted`` says that the first label of a row is
         never predicted; by default, that follows from ``task``.
         """
-        from .engine.splitting import split_batch
+        from ._engine.splitting import split_batch
 
         self._read.update(("batch_size", "grad_accum"))
         if shifted is None:
@@ -147,25 +147,25 @@ class Fit:
 
     def optimizer(self, model: torch.nn.Module, **options: Any) -> torch.optim.Optimizer:
         """The mark's optimizer over the trainable parameters, with ``options`` such as ``lr``."""
-        from .engine.steps import make_optimizer
+        from ._engine.steps import make_optimizer
 
         return make_optimizer(self._workload.optimizer, model, **options)
 
     @property
     def _hardware(self) -> Device:
-        from .engine.devices import device_of_rank, local_device
+        from ._engine.devices import device_of_rank, local_device
 
         device = self._devices[0] if self._devices else local_device(self._workload.device)
         return device_of_rank(device) if self._workload.parallel else device
 
     def _builder(self) -> Builder:
-        from .engine.build import Builder
-        from .engine.site import Site
+        from ._engine.build import Builder
+        from ._engine.site import Site
 
         return Builder(self._workload, Site(self._hardware))
 
     def _survey(self) -> None:
-        from .engine.inputs import InputSpec
+        from ._engine.inputs import InputSpec
 
         if self._inputs is None and self._workload.model is not None:
             builder = self._builder()

@@ -11,13 +11,13 @@ import os
 import sys
 from typing import Any
 
-from .core.device import Device
-from .core.errors import one_line
-from .core.fields import QUANTIZED
-from .core.result import MEASURED, SIMULATED, Outcome, Result
-from .core.runtime import with_collectives
-from .probe import wire
-from .probe.sources import Sources
+from ._core.device import Device
+from ._core.errors import one_line
+from ._core.fields import QUANTIZED
+from ._core.result import MEASURED, SIMULATED, Outcome, Result
+from ._core.runtime import with_collectives
+from ._probe import wire
+from ._probe.sources import Sources
 
 
 def main() -> None:
@@ -41,7 +41,7 @@ def main() -> None:
 
 def _answer(request: dict[str, Any], sources: Sources) -> dict[str, Any]:
     if request["do"] == "inspect":
-        from .engine.devices import inspect_devices
+        from ._engine.devices import inspect_devices
 
         return inspect_devices()
     if request["do"] == "import":
@@ -63,7 +63,7 @@ def _answer_on_rank(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _answer_here(request: dict[str, Any], sources: Sources) -> dict[str, Any]:
-    from .engine.config import config_files
+    from ._engine.config import config_files
 
     user_code = wire.runs_user_code(request["workload"])
     sources.watch_reads(user_code)
@@ -82,7 +82,7 @@ def _answer_here(request: dict[str, Any], sources: Sources) -> dict[str, Any]:
 
 def _import_libraries(workload: dict[str, Any]) -> None:
     """Import ahead of a dry run, so that the time does not count against its limit."""
-    names = ["pytest_fitcheck.engine.real", "pytest_fitcheck.engine.simulated"]
+    names = ["pytest_fitcheck._engine.real", "pytest_fitcheck._engine.simulated"]
     if workload["lora"]:
         names.append("peft")
     if workload["precision"] in QUANTIZED or workload["optimizer"] == "adamw_8bit":
@@ -96,7 +96,7 @@ def _import_libraries(workload: dict[str, Any]) -> None:
 
 def _dry_run(request: dict[str, Any]) -> Result:
     from . import _user_code
-    from .engine import real, simulated
+    from ._engine import real, simulated
 
     how, capacity = request["do"], request["capacity"]
     device = Device.from_json(request["device"])

@@ -3,9 +3,9 @@
 import json
 import uuid
 
-from pytest_fitcheck.core.units import GIB
-from pytest_fitcheck.profiles.catalogue import catalogue
-from pytest_fitcheck.profiles.host import profile_cpu
+from pytest_fitcheck._core.units import GIB
+from pytest_fitcheck._profiles.catalogue import catalogue
+from pytest_fitcheck._profiles.host import profile_cpu
 
 TINY_LLAMA = {
     "model_type": "llama",
@@ -39,14 +39,14 @@ def write_config(folder, values):
 
 
 def simulate(workload, card="a100-80gb", capacity=None):
-    from pytest_fitcheck.engine import simulated
+    from pytest_fitcheck._engine import simulated
 
     device = DEVICES[card]
     return simulated.simulate(workload, device, capacity or device.total_bytes, uuid.uuid4().hex)
 
 
 def measure(workload, capacity=4 * GIB, free_ram=4 * GIB):
-    from pytest_fitcheck.engine import real
+    from pytest_fitcheck._engine import real
 
     return real.measure(workload, DEVICES["cpu"], capacity, free_ram, None)
 

@@ -3,11 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import DEVICES
 
-from pytest_fitcheck.core.allocator import AllocatorSettings, CachingAllocator
-from pytest_fitcheck.core.replay import replay
-from pytest_fitcheck.core.runtime import Runtime, runtime_for
-from pytest_fitcheck.core.trace import Allocation, Trace
-from pytest_fitcheck.core.units import MIB
+from pytest_fitcheck._core.allocator import AllocatorSettings, CachingAllocator
+from pytest_fitcheck._core.replay import replay
+from pytest_fitcheck._core.runtime import Runtime, runtime_for
+from pytest_fitcheck._core.trace import Allocation, Trace
+from pytest_fitcheck._core.units import MIB
 
 PLAIN, EXPANDABLE = AllocatorSettings(), AllocatorSettings(expandable_segments=True)
 MAX_SPLIT = AllocatorSettings(max_split_bytes=32 * MIB)

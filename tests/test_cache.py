@@ -1,6 +1,6 @@
 from support import TINY_LLAMA, write_config
 
-from pytest_fitcheck.probe.cache import Cache
+from pytest_fitcheck._probe.cache import Cache
 
 TWICE = """
 import pytest

@@ -8,9 +8,9 @@ import huggingface_hub
 import pytest
 import transformers
 
+from pytest_fitcheck._core.errors import InvalidInput, Undecidable, Unsupported
 from pytest_fitcheck._datasets import profile_dataset
-from pytest_fitcheck.core.errors import InvalidInput, Undecidable, Unsupported
-from pytest_fitcheck.profiles.datasets import decoding, duplicates, json_files
+from pytest_fitcheck._profiles.datasets import decoding, duplicates, json_files
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLAIN_MODEL = "distilbert/distilgpt2"

@@ -6,10 +6,10 @@ import os
 import pytest
 from support import DEVICES
 
-from pytest_fitcheck.core.device import Device, Hardware
-from pytest_fitcheck.core.units import GIB
-from pytest_fitcheck.profiles.catalogue import catalogue
-from pytest_fitcheck.profiles.requirement import shortfall
+from pytest_fitcheck._core.device import Device, Hardware
+from pytest_fitcheck._core.units import GIB
+from pytest_fitcheck._profiles.catalogue import catalogue
+from pytest_fitcheck._profiles.requirement import shortfall
 
 both = pytest.mark.parametrize("xdist", [(), ("-n2",)], ids=["serial", "xdist"])
 
@@ -58,8 +58,8 @@ def fake_card(pytester, monkeypatch):
     """Gives this and all child pytest processes a T4, or whatever the variable says."""
     pytester.makeconftest("""
 import os
-from pytest_fitcheck.core.device import Hardware
-from pytest_fitcheck.profiles import catalogue, hardware, host
+from pytest_fitcheck._core.device import Hardware
+from pytest_fitcheck._profiles import catalogue, hardware, host
 import pytest
 
 patch = pytest.MonkeyPatch()
@@ -87,10 +87,10 @@ def test_require(run, fake_card, xdist):
 
 def test_require_never_trusts_the_cached_profile(run, monkeypatch):
     asked = []
-    monkeypatch.setattr("pytest_fitcheck.profiles.hardware._torch_build", lambda: "cuda = '12'")
+    monkeypatch.setattr("pytest_fitcheck._profiles.hardware._torch_build", lambda: "cuda = '12'")
     answer = {"devices": [], "unusable": []}
     monkeypatch.setattr(
-        "pytest_fitcheck.probe.client.Worker.ask", lambda *a, **k: asked.append(a) or answer
+        "pytest_fitcheck._probe.client.Worker.ask", lambda *a, **k: asked.append(a) or answer
     )
     for options in ((), (), ("--fitcheck-require=gpu",)):
         run(*options, source="def test_it(): pass")

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from pytest_fitcheck import profile_hardware
-from pytest_fitcheck.core.units import GIB
-from pytest_fitcheck.engine import devices
-from pytest_fitcheck.probe.cache import Cache
-from pytest_fitcheck.probe.prober import Prober
-from pytest_fitcheck.profiles import hardware, host, nvml
-from pytest_fitcheck.profiles.catalogue import catalogue
+from pytest_fitcheck._core.units import GIB
+from pytest_fitcheck._engine import devices
+from pytest_fitcheck._probe.cache import Cache
+from pytest_fitcheck._probe.prober import Prober
+from pytest_fitcheck._profiles import hardware, host, nvml
+from pytest_fitcheck._profiles.catalogue import catalogue
 
 CARDS = [nvml.Card(f"GPU-{name}", name, GIB, 0) for name in ("aa1", "ab2", "cc3")]
 

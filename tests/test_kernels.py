@@ -10,9 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from pytest_fitcheck import Workload
-from pytest_fitcheck.core.units import MIB
-from pytest_fitcheck.engine.simulated import simulating
-from pytest_fitcheck.engine.simulator.tracer import Tracer
+from pytest_fitcheck._core.units import MIB
+from pytest_fitcheck._engine.simulated import simulating
+from pytest_fitcheck._engine.simulator.tracer import Tracer
 
 HALF, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 

@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from support import DEVICES
 
 from pytest_fitcheck import Workload
-from pytest_fitcheck.core.decide import decide
-from pytest_fitcheck.core.device import Target
-from pytest_fitcheck.core.fields import HEALABLE
-from pytest_fitcheck.core.ladder import Limits
-from pytest_fitcheck.core.permissions import Permissions, leave_for
-from pytest_fitcheck.core.result import Memory, ModelProfile, Outcome, Result
-from pytest_fitcheck.core.workload import changes
+from pytest_fitcheck._core.decide import decide
+from pytest_fitcheck._core.device import Target
+from pytest_fitcheck._core.fields import HEALABLE
+from pytest_fitcheck._core.ladder import Limits
+from pytest_fitcheck._core.permissions import Permissions, leave_for
+from pytest_fitcheck._core.result import Memory, ModelProfile, Outcome, Result
+from pytest_fitcheck._core.workload import changes
 
 MODEL = ModelProfile(
     model_type="made-up", task="causal-lm", modality="text", precision="fp32", total_parameters=1,

@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_fitcheck import Workload
-from pytest_fitcheck.core.units import parse_size
+from pytest_fitcheck._core.units import parse_size
 
 
 def test_the_closest_mark_wins_field_by_field(pytester):

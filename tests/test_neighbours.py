@@ -58,7 +58,7 @@ import sys, pytest
 
 @pytest.mark.fits(model="org/name")
 def test_it():
-    assert not {"torch", "transformers", "pytest_fitcheck.core"} & set(sys.modules)
+    assert not {"torch", "transformers", "pytest_fitcheck._core"} & set(sys.modules)
 """)
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
 

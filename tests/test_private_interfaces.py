@@ -3,7 +3,7 @@
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from pytest_fitcheck.engine import private
+from pytest_fitcheck._engine import private
 
 aten = torch.ops.aten
 

@@ -8,9 +8,9 @@ import torch
 from support import DEVICES, measure, simulate
 
 from pytest_fitcheck import Workload
-from pytest_fitcheck.core.units import GIB, MIB
-from pytest_fitcheck.engine import real
-from pytest_fitcheck.engine.numerics import Sentry
+from pytest_fitcheck._core.units import GIB, MIB
+from pytest_fitcheck._engine import real
+from pytest_fitcheck._engine.numerics import Sentry
 
 
 def small():

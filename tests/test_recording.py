@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 from support import TINY_LLAMA, write_config
 
-from pytest_fitcheck.core.units import MIB
-from pytest_fitcheck.engine import meters
+from pytest_fitcheck._core.units import MIB
+from pytest_fitcheck._engine import meters
 
 SUITE = """
 import pytest

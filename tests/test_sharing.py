@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from pytest_fitcheck.core.sharing import Claim, Holder, grant
+from pytest_fitcheck._core.sharing import Claim, Holder, grant
 
 TIMED = """
 import os, pathlib, time
@@ -179,8 +179,8 @@ def test_it(batch_size): pass
 def test_tests_spread_over_cards_and_two_are_granted_at_once(run, pytester):
     pytester.makeconftest("""
 import dataclasses, pytest
-from pytest_fitcheck.core.device import Hardware
-from pytest_fitcheck.profiles import catalogue, hardware, host
+from pytest_fitcheck._core.device import Hardware
+from pytest_fitcheck._profiles import catalogue, hardware, host
 
 cards = tuple(dataclasses.replace(catalogue.catalogue()["t4"], index=n) for n in (0, 1))
 patch = pytest.MonkeyPatch()

@@ -7,9 +7,9 @@ from architectures import CASES, small_config
 from support import DEVICES, LLAMA_8B, TINY_LLAMA, measure, peak, simulate, write_config
 
 from pytest_fitcheck import Workload
-from pytest_fitcheck.core.units import GIB, MIB
-from pytest_fitcheck.engine import simulated
-from pytest_fitcheck.engine.simulator import generation
+from pytest_fitcheck._core.units import GIB, MIB
+from pytest_fitcheck._engine import simulated
+from pytest_fitcheck._engine.simulator import generation
 
 
 @pytest.mark.parametrize(("name", "mode"), CASES)

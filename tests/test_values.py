@@ -7,7 +7,7 @@ from support import measure, peak, simulate
 from transformers import SwitchTransformersConfig
 
 from pytest_fitcheck import Workload
-from pytest_fitcheck.core.units import GIB, MIB
+from pytest_fitcheck._core.units import GIB, MIB
 
 
 def layer():

@@ -198,7 +198,7 @@ def test_qlora(): raise AssertionError
 
 
 def test_missing_packages_are_a_verdict(run, tiny, monkeypatch):
-    monkeypatch.setattr("pytest_fitcheck.profiles.hardware.installed_version", lambda name: None)
+    monkeypatch.setattr("pytest_fitcheck._profiles.hardware.installed_version", lambda name: None)
     source = f"""
 import pytest
 

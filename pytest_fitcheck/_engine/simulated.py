@@ -1,0 +1,169 @@
+"""Dry runs on a device that need not exist: trace once, then replay against its capacity."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .._core.device import Device
+from .._core.replay import replay
+from .._core.result import SIMULATED, Memory, Outcome, Result
+from .._core.runtime import NCCL_BYTES, Runtime, runtime_for
+from .._core.search import largest_passing
+from .._core.support import default_compute_dtype
+from .._core.trace import Trace, rescaled
+from .._core.units import format_size
+from .._core.workload import Workload
+from .dry_run import DryRun
+from .simulator import generation
+from .simulator.autocast import device_autocast
+from .simulator.cluster import fake_cluster
+from .simulator.kernels import device_kernels
+from .simulator.presence import cuda_present
+from .simulator.site import SimulatedSite
+from .simulator.stand_ins import stand_ins
+from .simulator.tracer import Choice, Tracer
+
+_PRIME = 101
+_KEPT_EVENTS = 2_000_000
+# A program that raises one of these on a guessed value has said that the value cannot occur.
+_OBJECTIONS = (AssertionError, ValueError, FloatingPointError)
+
+
+@dataclass(frozen=True)
+class _Traced:
+    result: Result
+    """All but the memory."""
+    trace: Trace
+    guesses: dict[str, int]
+    choices: dict[Choice, object]
+    ruled_out: bool = False
+
+
+_traces: dict[tuple[str, str], list[list[_Traced]]] = {}
+
+
+def simulate(workload: Workload, device: Device, capacity: int | None, identity: str) -> Result:
+    """Calls with one ``identity`` share a trace among the cards that would run the same kernels."""
+    runs = _traces_for(workload, device, identity)
+    completed = [run for run in runs if run.result.outcome is Outcome.OK]
+    if not completed:
+        alike = all(run.result == runs[0].result for run in runs)  # else a guess may be to blame
+        return (
+            runs[0].result
+            if alike
+            else dataclasses.replace(runs[0].result, outcome=Outcome.UNKNOWN)
+        )
+    runtime = runtime_for(device, os.environ)
+    memories = [replay(run.trace, runtime, capacity, SIMULATED) for run in completed]
+    memory = max(memories, key=lambda candidate: candidate.required_bytes)
+    places = ", ".join(list(dict.fromkeys(place for run in runs for place in run.guesses))[:3])
+    notes = [*completed[0].result.notes, *runtime.notes]
+    if workload.parallel and device.kind != "cpu":
+        notes.append(
+            f"figures are for each card, and the context has {format_size(NCCL_BYTES)} for NCCL"
+        )
+    if places:
+        notes.append(
+            f"tensor values were assumed at {places}; the figures are for the costlier guess"
+        )
+    result = dataclasses.replace(completed[0].result, memory=memory, notes=tuple(notes))
+    if capacity is None or memory.required_bytes <= capacity:
+        return result
+    if _overflows_anyway(runs, memories, runtime, capacity):
+        return dataclasses.replace(result, outcome=Outcome.OOM)
+    message = (
+        f"whether it fits depends on tensor values at {places}; "
+        f"with some it needs {format_size(memory.required_bytes)} (simulated)"
+    )
+    return dataclasses.replace(result, outcome=Outcome.UNKNOWN, message=message)
+
+
+def predict_batch(workload: Workload, device: Device, capacity: int, budget: int) -> Result:
+    """From a single trace, the largest batch up to the workload's that should need ``budget``."""
+    run = _trace(workload.replace(batch_size=_PRIME), device, generous=True)
+    if run.result.outcome is not Outcome.OK:
+        return run.result
+    runtime = runtime_for(device, os.environ)
+
+    def measure(size: int) -> tuple[bool, int]:
+        need = replay(
+            rescaled(run.trace, _PRIME, size), runtime, capacity, SIMULATED
+        ).required_bytes
+        return need <= budget, need
+
+    found = largest_passing(range(1, workload.batch_size + 1), measure, budget=budget)
+    return dataclasses.replace(run.result, defaults={"batch_size": found or 1})
+
+
+def profile(workload: Workload, device: Device) -> Result:
+    """Build the model, and run nothing."""
+    tracer = Tracer(device)
+    run = DryRun(workload, SimulatedSite(tracer))
+    try:
+        with simulating(tracer), tracer:
+            if workload.lora:
+                run.builder.build(pretrained=False)
+            else:
+                run.builder.survey()
+    except BaseException as error:
+        return run.failure(error)
+    return run.result(Outcome.OK)
+
+
+@contextlib.contextmanager
+def simulating(tracer: Tracer, *, compiles: bool = False) -> Iterator[None]:
+    with (
+        device_kernels(tracer),
+        device_autocast(tracer),
+        stand_ins(tracer, compiles=compiles),
+        contextlib.nullcontext() if compiles else cuda_present(tracer.cuda_rules),
+    ):
+        yield
+
+
+def _overflows_anyway(
+    runs: list[_Traced], memories: list[Memory], runtime: Runtime, capacity: int
+) -> bool:
+    """Whether an overflow is evidence: it came before any guess, or with every set of guesses."""
+    unexplored = any(run.result.outcome is not Outcome.OK and not run.ruled_out for run in runs)
+    if not unexplored and all(memory.required_bytes > capacity for memory in memories):
+        return True
+    certain = Trace(runs[0].trace.events[: min(runs[0].guesses.values())])
+    return replay(certain, runtime, capacity, SIMULATED).required_bytes > capacity
+
+
+def _traces_for(workload: Workload, device: Device, identity: str) -> list[_Traced]:
+    key = identity, device.kind
+    for runs in _traces.get(key, []):
+        choices = [choice for run in runs for choice in run.choices.items()]
+        if all(rule(device, *facts) == answer for (rule, facts), answer in choices):
+            return runs
+    runs = [_trace(workload, device, generous=True)]
+    if runs[0].guesses:
+        runs.append(_trace(workload, device, generous=False))
+    kept = sum(len(run.trace.events) for known in _traces.values() for rs in known for run in rs)
+    if kept > _KEPT_EVENTS:
+        _traces.clear()
+    _traces.setdefault(key, []).append(runs)
+    return runs
+
+
+def _trace(workload: Workload, device: Device, *, generous: bool) -> _Traced:
+    tracer = Tracer(device, generous=generous)
+    run = DryRun(workload, SimulatedSite(tracer))
+    ruled_out = False
+    try:
+        with simulating(tracer, compiles=bool(workload.compile)), fake_cluster(workload):
+            run.run(tracer.mark_last_step, functools.partial(generation.generate, tracer))
+        result = run.result(Outcome.OK, notes=tracer.notes)
+    except BaseException as error:
+        result = run.failure(error)
+        ruled_out = isinstance(error, _OBJECTIONS)
+    if "compute_dtype" in result.defaults:
+        tracer.choose(default_compute_dtype)
+    return _Traced(result, tracer.finish(), tracer.guesses, tracer.choices, ruled_out)

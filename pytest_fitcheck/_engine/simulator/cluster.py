@@ -1,0 +1,33 @@
+"""One rank of a cluster that is not there."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from ..._core.workload import Workload
+from .. import private
+
+
+@contextlib.contextmanager
+def fake_cluster(workload: Workload) -> Iterator[None]:
+    """Rank 0 of torch's fake process group, whose collectives allocate but move nothing."""
+    if not workload.parallel:
+        yield
+        return
+    # FSDP and device meshes ask ``torch.<device type>`` for streams. The CPU's do nothing.
+    handle = SimpleNamespace(**{**vars(torch.cpu), "is_initialized": lambda: True})
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(torch, "meta", handle, create=True))
+        for owner, name, replacement in private.meta_sharding_patches():
+            stack.enter_context(mock.patch.object(owner, name, replacement))
+        dist.init_process_group(
+            "fake", rank=0, world_size=workload.gpus or 1, store=private.fake_store()
+        )
+        stack.callback(dist.destroy_process_group)
+        yield

@@ -1,0 +1,66 @@
+"""Splitting a batch so that accumulated gradients equal those of the whole."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from .._core.errors import InvalidInput
+
+_IGNORED = -100
+
+
+def split_batch(
+    batch: Mapping[str, Any], rows: int, *, shifted: bool
+) -> Iterator[tuple[dict[str, Any], float]]:
+    """Parts of at most ``rows`` rows, each with its share of the terms in the mean loss.
+
+    ``shifted`` says that the model predicts each label from the tokens before it, so that the
+    first of a row never counts. A part with no label is left out, since its mean would be NaN.
+    """
+    if not isinstance(batch, Mapping):
+        raise InvalidInput(f"split takes a dict of tensors, not a {type(batch).__name__}")
+    lengths = dict(_lengths(batch))
+    total_rows = max(lengths.values(), default=0)
+    if not total_rows or not {1, total_rows}.issuperset(lengths.values()):
+        raise InvalidInput(f"a batch needs values with the same number of rows; found {lengths}")
+    labels = batch.get("shift_labels", batch.get("labels"))
+    terms = _terms(labels, shifted and "shift_labels" not in batch) or [1] * total_rows
+    total = sum(terms)
+    if not total:
+        raise InvalidInput("the batch has no label to learn from")
+    for start in range(0, total_rows, rows):
+        span = slice(start, start + rows)
+        if count := sum(terms[span]):
+            yield _part(batch, span, total_rows), count / total
+
+
+def _terms(labels: Any, shifted: bool) -> list[int] | None:
+    """How many terms of the loss each row gives, if the labels are classes."""
+    if not _has_rows(labels):
+        return None
+    rows = [torch.as_tensor(row) for row in labels]
+    if rows[0].is_floating_point():
+        return None
+    return [int(((row[1:] if shifted and row.dim() else row) != _IGNORED).sum()) for row in rows]
+
+
+def _lengths(batch: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, int]]:
+    for name, value in batch.items():
+        if isinstance(value, Mapping):
+            yield from _lengths(value, f"{prefix}{name}.")
+        elif _has_rows(value):
+            yield f"{prefix}{name}", len(value)
+
+
+def _part(value: Any, span: slice, total_rows: int) -> Any:
+    """A value with a single row is broadcast, so each part gets all of it."""
+    if isinstance(value, Mapping):
+        return {name: _part(inner, span, total_rows) for name, inner in value.items()}
+    return value[span] if _has_rows(value) and len(value) == total_rows else value
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, list) or bool(getattr(value, "shape", ()))

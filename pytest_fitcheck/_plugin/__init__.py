@@ -1,0 +1,1 @@
+"""The hooks behind ``pytest_fitcheck.plugin``. PYTEST_DONT_REWRITE"""

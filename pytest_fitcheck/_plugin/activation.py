@@ -1,0 +1,87 @@
+"""Registering the parts of the plugin that a run with fitcheck needs."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from .._checker import Checker
+from .containment import Containment
+from .gatekeeper import Gatekeeper
+from .gauge import Gauge
+from .metering import Metering
+from .progress import ProgressLine
+from .reporter import Reporter
+from .requirement import Requirement
+from .settings import read_settings
+from .state import CHECKER
+from .timeouts import TimeoutWatcher
+
+
+def activate(config: pytest.Config) -> None:
+    settings, progress = read_settings(config), ProgressLine(config)
+    worker = getattr(config, "workerinput", None)
+    checker_settings = settings.checker
+    if worker:
+        folder = _host_folder(worker["testrunuid"])
+        folder.mkdir(mode=0o700, exist_ok=True)
+        threads = max((os.cpu_count() or 1) // worker["workercount"], 1)
+        checker_settings = dataclasses.replace(
+            checker_settings, host_folder=folder, threads=threads
+        )
+    checker = config.stash[CHECKER] = Checker(checker_settings, progress=progress)
+    config.add_cleanup(checker.close)
+    gauge = Gauge(lambda: checker.hardware.device)
+    config.add_cleanup(gauge.stop)
+
+    # pytest calls the last of these first, so a test is set up from the bottom of the list.
+    parts: list[Any] = [TimeoutWatcher(), Metering(settings, checker, gauge)]
+    if worker:
+        from .._probe.ledger import Ledger
+        from .scheduler import Scheduler
+
+        ledger = Ledger(folder, worker["workerid"])
+        checker.lender = Scheduler(settings, checker, ledger, gauge, progress)
+        parts.append(checker.lender)
+    parts += [Gatekeeper(settings, checker), Containment(ledger.holders if worker else list)]
+    parts += [Requirement(settings.require, checker)] if settings.require else []
+    parts += [settings.lane] if settings.lane else []
+    parts.append(_Remote(checker) if worker else Reporter(settings, checker))
+    parts += [] if worker else [_HostFolder(config)]
+    for part in parts:
+        config.pluginmanager.register(part, f"fitcheck-{type(part).__name__.strip('_').lower()}")
+
+
+class _Remote:
+    """Sends an xdist worker's own hardware to the controller."""
+
+    def __init__(self, checker: Checker) -> None:
+        self._checker = checker
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        vars(session.config)["workeroutput"]["fitcheck_hardware"] = (
+            self._checker.hardware.describe()
+        )
+
+
+class _HostFolder:
+    """Removes the folder that this host's workers shared."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        folder = _host_folder(node.workerinput["testrunuid"])
+        self._config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def _host_folder(run: str) -> Path:
+    name = "".join(char for char in run if char.isalnum())
+    return Path(tempfile.gettempdir(), f"fitcheck-{name}")

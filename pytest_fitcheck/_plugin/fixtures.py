@@ -1,0 +1,51 @@
+"""The bodies of the fixtures."""
+
+from __future__ import annotations
+
+import unittest
+
+import pytest
+
+from .._core.device import Hardware
+from .._core.errors import FitcheckError
+from .._core.workload import Workload, open_sizes
+from .._fit import Fit
+from .marker import read_marks
+from .state import CHECKER, FIT, RULING
+
+
+def make_fit(request: pytest.FixtureRequest) -> Fit:
+    item = request.node
+    ruling = item.stash.get(RULING, None)
+    if ruling is None:
+        fit = Fit(_requested(item))
+    else:
+        known = ruling.deciding.effective  # spares the test from reading the config again
+        fit = Fit(ruling.effective, devices=ruling.devices, changes=ruling.changes, known=known)
+    item.stash[FIT] = fit
+    if isinstance(request.instance, unittest.TestCase) and not hasattr(
+        type(request.instance), "fit"
+    ):
+        vars(request.instance)["fit"] = fit  # its methods cannot take fixtures
+    return fit
+
+
+def find_hardware(config: pytest.Config) -> Hardware:
+    if CHECKER in config.stash:
+        return config.stash[CHECKER].hardware
+    from .._api import profile_hardware
+
+    return profile_hardware()
+
+
+def _requested(item: pytest.Item) -> Workload:
+    try:
+        marking = read_marks(item)
+        workload = marking.workload if marking else Workload()
+        if open_sizes(workload):
+            from .._api import with_numbers
+
+            workload = with_numbers(workload)
+    except FitcheckError as error:
+        raise pytest.fail.Exception(f"fitcheck: {error}", pytrace=False) from None
+    return workload

@@ -1,0 +1,165 @@
+"""Reading a test's marks and parameters into a workload."""
+
+from __future__ import annotations
+
+import reprlib
+import sys
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from .._core.errors import InvalidInput, unknown_name
+from .._core.fields import FLOATS, MIXED, PARSERS, TORCH_DTYPES, is_torch_dtype, precision_name
+from .._core.workload import DEFAULTS, Workload, arithmetic, from_fields
+
+_USUAL_NAMES = {
+    "model": ("model", "model_id", "model_name"),
+    "precision": ("precision", "dtype"),
+    "batch_size": ("batch_size",),
+    "seq_len": ("seq_len",),
+}
+
+
+@dataclass(frozen=True)
+class Marking:
+    workload: Workload
+    bindings: Mapping[str, str]
+    """The parametrized argument that supplies each of these fields."""
+    notes: tuple[str, ...] = ()
+
+
+def read_marks(item: pytest.Item) -> Marking | None:
+    """``None`` for an unmarked test. Raises ``InvalidInput`` for a mistake in a mark."""
+    marks = list(_closest_first(item))
+    if not marks:
+        return None
+    fields: dict[str, Any] = {}
+    links: dict[str, str | None] = {}
+    for mark in reversed(marks):
+        given = _fields_of(mark)
+        named = _links_of(given.pop("params", {}))
+        fields = {k: v for k, v in fields.items() if named.get(k) is None} | given
+        links = {k: v for k, v in links.items() if k not in given} | named
+
+    arguments = _arguments(item)
+    bindings, notes = {}, []
+    for field in (*_USUAL_NAMES, *links):
+        name = links[field] if field in links else _usual_name(field, arguments)
+        if name is not None and field not in fields:
+            fields[field] = _bound_value(field, name, arguments)
+            bindings[field] = name
+        elif name in arguments and field not in bindings:
+            notes.append(f"a mark sets {field}, so the argument {name!r} is not what was checked")
+    model = fields.get("model")
+    if isinstance(model, str | Path) and model and (item.config.rootpath / model).exists():
+        fields["model"] = (
+            model if Path.cwd() == item.config.rootpath else item.config.rootpath / model
+        )
+    if isinstance(fields.get("dataset"), str | Path):
+        if not isinstance(fields.get("seq_len"), str) and "inputs" not in fields:
+            notes.append('the dataset plays no part unless seq_len is "p95" or "max"')
+        fields["dataset"] = item.config.rootpath / Path(fields["dataset"]).expanduser()
+    return Marking(from_fields(fields), bindings, tuple(notes))
+
+
+def wide_fields(item: pytest.Item, marking: Marking) -> set[str]:
+    """Fields whose parameter is shared with other tests, and so cannot change for this one."""
+    scopes = getattr(getattr(item, "callspec", None), "_arg2scope", {})
+    wide = {name for name, scope in scopes.items() if scope.value != "function"}
+    return {field for field, name in marking.bindings.items() if name in wide}
+
+
+def variant(item: pytest.Item, marking: Marking) -> str:
+    """A digest of the arguments that supply no field."""
+    bound = set(marking.bindings.values())
+    others = [reprlib.repr(value) for name, value in _arguments(item).items() if name not in bound]
+    return f"{zlib.crc32(repr(others).encode('utf-8', 'replace')):x}"
+
+
+def pass_to_arguments(
+    item: pytest.Item, marking: Marking, effective: Workload, fields: Any
+) -> set[str]:
+    """Give healed values to the arguments that they came from. Returns the fields that arrived."""
+    arguments, arrived = _arguments(item), set()
+    for field in marking.bindings.keys() & set(fields):
+        name, value = marking.bindings[field], getattr(effective, field)
+        old = arguments[name]
+        if is_torch_dtype(old) or (field == "precision" and old in TORCH_DTYPES.values()):
+            spelt = TORCH_DTYPES[arithmetic(effective) or "fp32"]
+            arguments[name] = getattr(sys.modules["torch"], spelt) if is_torch_dtype(old) else spelt
+            if value not in FLOATS:
+                continue  # a dtype cannot say "quantized"
+        else:
+            arguments[name] = list(value) if isinstance(value, tuple) else value
+        arrived.add(field)
+    return arrived
+
+
+def _closest_first(item: pytest.Item) -> Iterator[pytest.Mark]:
+    """pytest lists a ``pytest.param``'s marks after its function's, and a base class's first."""
+    closest = list(getattr(getattr(item, "callspec", None), "marks", ()))
+    for node in reversed(item.listchain()):
+        if isinstance(node, pytest.Class):
+            declared = [vars(cls).get("pytestmark", []) for cls in node.obj.__mro__]
+            closest += [
+                m for ms in declared for m in (ms if isinstance(ms, list | tuple) else [ms])
+            ]
+        closest += node.own_markers
+    marks = (getattr(mark, "mark", mark) for mark in closest)
+    return iter({id(mark): mark for mark in marks if mark.name == "fits"}.values())
+
+
+def _fields_of(mark: pytest.Mark) -> dict[str, Any]:
+    if len(mark.args) > 1 or (mark.args and "model" in mark.kwargs):
+        raise InvalidInput("only the model may be given by position; name the other fields")
+    return {**dict(zip(["model"], mark.args, strict=False)), **mark.kwargs}
+
+
+def _links_of(params: Any) -> dict[str, str | None]:
+    if not isinstance(params, Mapping) or not all(
+        isinstance(v, str | None) for v in params.values()
+    ):
+        raise InvalidInput(
+            'params must map fields to argument names, as in params={"mode": "phase"}'
+        )
+    for field in params:
+        if field not in DEFAULTS:
+            raise unknown_name("field in params", field, DEFAULTS)
+    return dict(params)
+
+
+def _arguments(item: pytest.Item) -> dict[str, Any]:
+    arguments: dict[str, Any] = getattr(getattr(item, "callspec", None), "params", {})
+    return arguments
+
+
+def _usual_name(field: str, arguments: Mapping[str, Any]) -> str | None:
+    names = (name for name in _USUAL_NAMES[field] if name in arguments)
+    return next((name for name in names if name != "dtype" or _is_floating(arguments[name])), None)
+
+
+def _is_floating(value: Any) -> bool:
+    if is_torch_dtype(value):
+        return bool(value.is_floating_point)
+    return isinstance(value, str) and precision_name(value) in (*FLOATS, *MIXED)
+
+
+def _bound_value(field: str, name: str, arguments: Mapping[str, Any]) -> Any:
+    if name not in arguments:
+        if not arguments:
+            raise InvalidInput(
+                f"params binds {field} to {name!r}, but the test is not parametrized"
+            )
+        raise InvalidInput(
+            f"params binds {field} to an {unknown_name('argument', name, arguments)}"
+        )
+    value = arguments[name]
+    try:
+        return value if value is None else (PARSERS[field](field, value), value)[1]
+    except InvalidInput as error:
+        source = f'it comes from the argument {name!r}; params={{"{field}": None}} unbinds that'
+        raise InvalidInput(f"{error} ({source})") from None

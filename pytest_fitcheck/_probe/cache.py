@@ -1,0 +1,109 @@
+"""Answers stored on disk, each with the digests of the files that it was drawn from."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from .._core.files import write_atomically
+
+_PACKAGE = Path(__file__).parent.parent
+_RELEVANT_VARIABLES = (
+    "PYTORCH_",
+    "TORCH_",
+    "CUBLAS",
+    "BNB_",
+    "TRANSFORMERS_",
+    "HF_HOME",
+    "HF_HUB_CACHE",
+    "HF_ENDPOINT",
+)
+_LARGE_FILE = 8 << 20
+
+
+def digest(data: Any) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def file_digest(path: str) -> str | None:
+    """Of the content; of a large file, its size and time. ``None`` if it cannot be read."""
+    try:
+        status = Path(path).stat()
+        if status.st_size > _LARGE_FILE:
+            return f"{status.st_size}@{status.st_mtime_ns}"
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:32]
+    except OSError:
+        return None
+
+
+def software() -> str:
+    """A digest of fitcheck's own code, Python, every installed release and torch's variables."""
+    releases: list[str] = []
+    for entry in sys.path:
+        with contextlib.suppress(OSError):
+            names = os.listdir(entry or ".")  # noqa: PTH208
+            releases += [name for name in names if name.endswith(".dist-info")]
+    code = [file_digest(str(path)) for path in sorted(_PACKAGE.rglob("*.py"))]
+    variables = {k: v for k, v in os.environ.items() if k.startswith(_RELEVANT_VARIABLES)}
+    return digest([sys.version, sorted(set(releases)), code, variables])
+
+
+class Cache:
+    """An entry that is damaged or out of date is a miss, and one that cannot be saved is lost."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._file_digest = functools.cache(file_digest)
+
+    def get(self, key: str) -> Any:
+        if self._folder is None:
+            return None
+        try:
+            checksum, _, body = (self._folder / f"{key}.json").read_bytes().partition(b"\n")
+        except OSError:
+            return None
+        if checksum != _checksum(key, body):
+            return None
+        value, files = json.loads(body)
+        fresh = all(self._file_digest(path) == known for path, known in files.items())
+        return value if fresh else None
+
+    def put(self, key: str, value: Any, files: Mapping[str, str | None]) -> None:
+        if self._folder is not None:
+            body = json.dumps([value, files]).encode()
+            self._file_digest.cache_clear()  # the worker may have just downloaded one of them
+            with contextlib.suppress(OSError):
+                write_atomically(
+                    self._folder / f"{key}.json", _checksum(key, body) + b"\n" + body, durable=False
+                )
+
+    @contextlib.contextmanager
+    def turn(self, key: str, tick: Callable[[], None]) -> Iterator[None]:
+        """Wait while another process works out the same entry."""
+        import filelock
+
+        with contextlib.ExitStack() as stack:
+            while self._folder is not None:
+                try:
+                    self._folder.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(
+                        filelock.FileLock(self._folder / f"{key}.lock", timeout=0.2)
+                    )
+                except filelock.Timeout:
+                    tick()
+                    continue
+                except (OSError, NotImplementedError):
+                    pass  # without a lock, the work may be done twice
+                break
+            yield
+
+
+def _checksum(key: str, body: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + body).hexdigest().encode()

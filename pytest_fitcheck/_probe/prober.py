@@ -1,0 +1,163 @@
+"""Dry runs on request: from memory, from the cache, or from a worker."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .._core.device import Target
+from .._core.errors import Undecidable
+from .._core.result import MEASURED, SIMULATED, Outcome, Result
+from .._core.units import MIB
+from .._core.workload import Workload
+from .cache import Cache, digest, software
+from .client import Worker
+from .wire import encode_workload, source_of
+
+Progress = Callable[[str | None, float], None]
+"""Told what is being waited for and for how many seconds, and ``None`` when the wait is over."""
+
+Prepare = Callable[[], Mapping[str, Any]]
+"""Called only if a dry run is needed. What it returns joins the request, but not the cache key."""
+
+_START_SECONDS = 300.0  # importing torch from a cold network drive is no fault of a dry run
+_RAM_MARGIN = 256 * MIB
+_NO_CARDS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+
+
+def host_worker(threads: int | None = None) -> Worker:
+    """A worker for simulations and CPU runs. It sees no card, so it can stay alive."""
+    limit = (
+        {"OMP_NUM_THREADS": str(threads)} if threads and "OMP_NUM_THREADS" not in os.environ else {}
+    )
+    return Worker({**_NO_CARDS, **limit})
+
+
+class Prober:
+    def __init__(
+        self,
+        cache: Cache,
+        *,
+        timeout: float,
+        free_ram: Callable[[], int],
+        progress: Progress | None = None,
+        worker: Worker | None = None,
+        run_cache: Cache | None = None,
+    ) -> None:
+        """``run_cache`` is shared with this run's other processes on the host, and ends with it."""
+        self._run_cache = run_cache
+        self._cache = cache
+        self._timeout = timeout
+        self._free_ram = free_ram
+        self._progress = progress or (lambda what, seconds: None)
+        self._host_worker = worker or host_worker()
+        self._card_worker = Worker()
+        self._results: dict[str, Result] = {}
+        self._session = os.urandom(8).hex()
+
+    def simulate(self, workload: Workload, target: Target) -> Result:
+        return self._dry_run(SIMULATED, workload, target)
+
+    def measure(self, workload: Workload, target: Target, prepare: Prepare) -> Result:
+        return self._dry_run(MEASURED, workload, target, prepare)
+
+    def profile_model(self, workload: Workload, target: Target) -> Result:
+        return self._dry_run("profile", workload, target)
+
+    def predict_batch(self, workload: Workload, target: Target, budget: int) -> int | None:
+        """A guess at the largest batch, up to the workload's own, that needs at most ``budget``."""
+        result = self._dry_run("predict", workload, target, budget=budget)
+        return result.defaults["batch_size"] if result.outcome is Outcome.OK else None
+
+    def dataset_length(self, workload: Workload, target: Target) -> Result:
+        """Its ``defaults`` hold the number that ``seq_len`` stands for."""
+        return self._dry_run("dataset", workload, target)
+
+    def inspect(self, identity: Mapping[str, Any], *, fresh: bool = False) -> Mapping[str, Any]:
+        """The accelerators that torch can use. A device that failed is tried again next time."""
+        key = digest(["hardware", identity, self._software])
+        stored: Mapping[str, Any] | None = None if fresh else self._cache.get(key)
+        if stored is not None:
+            return stored
+        try:
+            found = self._card_worker.ask({"do": "inspect"}, timeout=_START_SECONDS)
+        except Undecidable as error:
+            return {"devices": [], "unusable": [f"no device could be tried: {error}"]}
+        finally:
+            self.release_card()
+        if not found["unusable"] and (found["devices"] or not identity["cards"]):
+            devices = [{**device, "free_bytes": None} for device in found["devices"]]
+            self._cache.put(key, {**found, "devices": devices}, {})
+        return found
+
+    def release_card(self) -> None:
+        """End the worker that holds a device context."""
+        self._card_worker.close()
+
+    def close(self) -> None:
+        self._host_worker.close()
+        self.release_card()
+
+    @functools.cached_property
+    def _software(self) -> str:
+        return software()
+
+    def _dry_run(
+        self, how: str, workload: Workload, target: Target, prepare: Prepare = dict, **more: int
+    ) -> Result:
+        device = vars(target.device)
+        request = {
+            "do": how,
+            "workload": encode_workload(workload),
+            "device": {**device, "free_bytes": None, "index": None, "uuid": None},
+            "capacity": target.capacity_bytes,
+            **more,
+        }
+        key = digest([request, self._software])
+        result = self._results.get(key) or self._stored(key)
+        if result is None:
+            started = time.monotonic()
+            what = f"dry run of {workload.describe()['model']} on {target.label} ({how})"
+
+            def tick() -> None:
+                self._progress(what, time.monotonic() - started)
+
+            on_card = how == MEASURED and target.device.kind != "cpu"
+            worker = self._card_worker if on_card else self._host_worker
+            try:
+                full = {**request, "device": device, **prepare()}
+                with (self._run_cache or self._cache).turn(key, tick):
+                    result = self._stored(key) or self._ask(worker, key, full, tick)
+            finally:
+                self._progress(None, 0)
+            if on_card and result.outcome not in (Outcome.OK, Outcome.OOM):
+                worker.close()  # its context may be poisoned
+        self._results[key] = result if result.cached else dataclasses.replace(result, cached=True)
+        return result
+
+    def _stored(self, key: str) -> Result | None:
+        data = self._cache.get(key) or (self._run_cache.get(key) if self._run_cache else None)
+        return None if data is None else Result.from_json({**data, "cached": True})
+
+    def _ask(
+        self, worker: Worker, key: str, request: dict[str, Any], tick: Callable[[], None]
+    ) -> Result:
+        try:
+            worker.ask({**request, "do": "import"}, timeout=_START_SECONDS, tick=tick)
+            ram = max(self._free_ram() - _RAM_MARGIN, _RAM_MARGIN)
+            request = {**request, "free_ram": ram, "session": self._session}
+            reply = worker.ask(request, timeout=self._timeout, ram_limit=ram, tick=tick)
+            result, files = Result.from_json(reply["result"]), reply["files"]
+        except Undecidable as error:
+            source, files = source_of(request), {}
+            result = Result(
+                outcome=Outcome.UNKNOWN, source=source, message=str(error), transient=True
+            )
+        for cache in (self._run_cache, None if result.transient else self._cache):
+            if cache:
+                cache.put(key, dataclasses.asdict(result), files)
+        return result

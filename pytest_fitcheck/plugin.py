@@ -1,0 +1,67 @@
+"""The pytest entry point. PYTEST_DONT_REWRITE
+
+Every pytest run loads this module, so it imports the rest only once fitcheck is asked for.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ._plugin import options
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from ._core.device import Hardware
+    from ._fit import Fit
+    from ._watch.watch import Watch
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add_to(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "fits(model=None, **fields): what the test asks of the hardware. Under --fitcheck it is "
+        "dry-run first, and healed or skipped if it cannot run.",
+    )
+    if options.is_on(config):
+        from ._plugin.activation import activate
+
+        activate(config)
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    reports = [report for group in terminalreporter.stats.values() for report in group]
+    if watched := [report for report in reports if "watch" in getattr(report, "fitcheck", ())]:
+        from ._plugin.watching import write_summary
+
+        write_summary(terminalreporter, watched)
+
+
+@pytest.fixture
+def fit_watch(request: pytest.FixtureRequest) -> Iterator[Watch]:
+    """Hooks on a model's layers, which are removed when the test ends."""
+    from ._plugin.watching import watching
+
+    yield from watching(request)
+
+
+@pytest.fixture
+def fit(request: pytest.FixtureRequest) -> Fit:
+    """The effective fields of the ``fits`` mark, with ``device``, ``dtype`` and ``load()``."""
+    from ._plugin.fixtures import make_fit
+
+    return make_fit(request)
+
+
+@pytest.fixture(scope="session")
+def fit_hardware(request: pytest.FixtureRequest) -> Hardware:
+    """This machine's accelerators, CPU, RAM and library versions."""
+    from ._plugin.fixtures import find_hardware
+
+    return find_hardware(request.config)
