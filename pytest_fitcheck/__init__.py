@@ -14,22 +14,42 @@ if TYPE_CHECKING:
     from ._api import load as load
     from ._api import profile_hardware as profile_hardware
     from ._api import profile_model as profile_model
+    from ._core.batch_search import BatchPlan as BatchPlan
+    from ._core.decision import Attempt as Attempt
     from ._core.decision import Decision as Decision
+    from ._core.decision import Verdict as Verdict
+    from ._core.device import Device as Device
     from ._core.device import Hardware as Hardware
+    from ._core.error_kinds import ErrorKind as ErrorKind
     from ._core.error_kinds import classify_error as classify_error
     from ._core.errors import DoesNotFit as DoesNotFit
     from ._core.errors import FitcheckError as FitcheckError
+    from ._core.errors import InvalidInput as InvalidInput
+    from ._core.errors import Undecidable as Undecidable
+    from ._core.errors import Unsupported as Unsupported
+    from ._core.result import ModelProfile as ModelProfile
     from ._core.workload import Workload as Workload
     from ._datasets import profile_dataset as profile_dataset
     from ._fit import Fit as Fit
+    from ._profiles.datasets import DatasetProfile as DatasetProfile
     from ._watch.watch import Watch as Watch
 
 _HOMES = {
+    "Attempt": "._core.decision",
+    "BatchPlan": "._core.batch_search",
+    "DatasetProfile": "._profiles.datasets",
     "Decision": "._core.decision",
+    "Device": "._core.device",
     "DoesNotFit": "._core.errors",
+    "ErrorKind": "._core.error_kinds",
     "Fit": "._fit",
     "FitcheckError": "._core.errors",
     "Hardware": "._core.device",
+    "InvalidInput": "._core.errors",
+    "ModelProfile": "._core.result",
+    "Undecidable": "._core.errors",
+    "Unsupported": "._core.errors",
+    "Verdict": "._core.decision",
     "Watch": "._watch.watch",
     "Workload": "._core.workload",
     "check": "._api",

@@ -155,7 +155,7 @@ def _checker(memory: Any = None, probe: str = "auto", **settings: Any) -> Iterat
         try:
             yield checker
         finally:
-            checker.release_card()
+            checker.borrower.give_back()
 
 
 def _target(checker: Checker, name: str | None) -> Target:

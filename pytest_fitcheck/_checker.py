@@ -5,34 +5,32 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
 
+from ._borrower import Borrower
 from ._core.batch_search import MAX_BATCH, search_workload
 from ._core.decide import decide
-from ._core.decision import Attempt, Decision, Verdict
+from ._core.decision import Decision, Verdict
+from ._core.declared import declared_result, refusal
 from ._core.device import Device, Hardware, Target
 from ._core.errors import FitcheckError, InvalidInput, Unsupported
 from ._core.ladder import Limits
 from ._core.permissions import Permissions
-from ._core.result import DECLARED, RECORDED, Memory, Outcome, Result
+from ._core.result import DECLARED, Outcome, Result
 from ._core.scaling import cards_needed
 from ._core.support import require_support
-from ._core.units import MIB
+from ._core.trial import Trial
 from ._core.workload import Workload, changes, open_sizes, require_trainable
 from ._probe.cache import Cache
 from ._probe.client import Worker
 from ._probe.prober import Prober, Progress, host_worker
-from ._profiles import hardware, host, nvml
+from ._profiles import hardware, host
 from ._profiles.catalogue import catalogue, kind_of, parse_target
 
 PROBES = ("auto", "simulate", "real")
 _CLEAR_MISS = 1.5  # a simulated need of this many capacities is not worth a real run
-_RETURN_SECONDS = 10.0
-_NOISE = 64 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,14 +45,6 @@ class CheckerSettings:
     """Shared with this run's other processes on the host."""
     threads: int | None = None
     fresh_profile: bool = False
-
-
-class Lender(Protocol):
-    """Shares the host's devices with other processes."""
-
-    def lease(self, target: Target, *, whole_host: bool) -> Device: ...
-
-    def end_lease(self) -> None: ...
 
 
 class Checker:
@@ -74,10 +64,8 @@ class Checker:
             worker=worker or host_worker(settings.threads),
             run_cache=Cache(settings.host_folder) if settings.host_folder else None,
         )
-        self.lender: Lender | None = None
-        self._leased: Device | None = None
+        self.borrower = Borrower(self.prober)
         self._kinds: dict[str, str] = {}
-        self._held_before: dict[str | None, int | None] = {}
 
     @functools.cached_property
     def hardware(self) -> Hardware:
@@ -135,7 +123,7 @@ class Checker:
         try:
             workload, lengths = self.settle_length(workload)
             probe = functools.partial(self.probe, target=target, recorded=recorded)
-            searched: list[Attempt] = []
+            searched: list[Trial] = []
             if lengths.outcome is not Outcome.OK:
                 probe = functools.partial(_always, lengths)
             if workload.batch_size == "max":
@@ -149,19 +137,20 @@ class Checker:
                 workload, target, probe, leave=leave, limits=self.settings.limits, explore=explore
             )
         finally:
-            self.release_card()
+            self.borrower.give_back()
         if decision.verdict is Verdict.TOO_BIG and workload.parallel:
             advice = cards_needed(workload, target, self.probe, self.settings.limits)
             decision = dataclasses.replace(decision, reason=f"{decision.reason}; {advice}")
         if not words:
             return decision
-        others = [attempt for attempt in searched if changes(attempt.workload, workload)]
+        cached = all(trial.result.cached for trial in searched) if searched else decision.cached
+        others = [trial.as_attempt() for trial in searched if changes(trial.workload, workload)]
         found = [f"the largest batch up to {max_batch} is {size}"] if searched and size else []
         return dataclasses.replace(
             decision,
             reason="; ".join([decision.reason, *found]),
             requested=decision.requested.replace(**words),
-            cached=lengths.cached and all(a.result.cached for a in searched or decision.attempts),
+            cached=lengths.cached and cached,
             attempts=(*others, *decision.attempts),
             notes=(*lengths.notes, *decision.notes),
         )
@@ -181,7 +170,7 @@ class Checker:
 
     def search_batch(
         self, workload: Workload, target: Target, sizes: Sequence[int], effective: int | None = None
-    ) -> tuple[int | None, list[Attempt]]:
+    ) -> tuple[int | None, list[Trial]]:
         """Predict the largest of ``sizes`` that leaves the headroom free, then confirm it."""
         target = self._serving(workload, target)
         budget = self.settings.limits.budget(target.capacity_bytes)
@@ -214,7 +203,7 @@ class Checker:
             if workload.dataset and not Path(workload.dataset).expanduser().is_file():
                 raise InvalidInput(f"dataset {workload.dataset} is not a file")
             require_support(workload, target, self._versions)
-            declared = _declared(workload, target, recorded)
+            declared = declared_result(workload, target, recorded)
             if workload.model is None or declared.outcome is Outcome.OOM:
                 return declared
             how = (how or self.settings.probe) if target.local else "simulate"
@@ -224,20 +213,6 @@ class Checker:
         if declared.memory and result.memory and workload.memory > result.memory.required_bytes:
             return dataclasses.replace(result, memory=declared.memory, source=DECLARED)
         return result
-
-    def release_card(self) -> None:
-        """End the worker on the card, and wait a while for the driver to free what it held."""
-        self.prober.release_card()
-        deadline = time.monotonic() + _RETURN_SECONDS
-        while self._held_before:
-            uuid, before = self._held_before.popitem()
-            while before is not None and time.monotonic() < deadline:
-                if (_held_on(uuid) or 0) <= before + _NOISE:
-                    break
-                time.sleep(0.05)
-        if self.lender and self._leased:
-            self._leased = None
-            self.lender.end_lease()
 
     def close(self) -> None:
         self.prober.close()
@@ -267,7 +242,7 @@ class Checker:
             return simulate()
         if how == "auto" and _settles(simulate(), target):
             return simulate()
-        measured = self._measure(workload, target)
+        measured = self.borrower.measure(workload, target)
         if measured.outcome is Outcome.OOM and simulate().outcome is Outcome.OOM:
             # A run that stopped cannot tell how much more it needed.
             return dataclasses.replace(measured, memory=simulate().memory)
@@ -276,46 +251,9 @@ class Checker:
             return dataclasses.replace(simulate(), notes=(*simulate().notes, note))
         return measured
 
-    def _measure(self, workload: Workload, target: Target) -> Result:
-        def prepare() -> dict[str, Any]:
-            if self.lender and not self._leased:
-                self._leased = self.lender.lease(target, whole_host=bool(workload.parallel))
-            device = self._leased or target.device
-            if device.kind == "cuda" and device.uuid not in self._held_before:
-                self._held_before[device.uuid] = _held_on(device.uuid)
-            return {"device": vars(device), "others_bytes": self._held_before.get(device.uuid)}
-
-        return self.prober.measure(workload, target, prepare)
-
-
-def refusal(error: FitcheckError) -> Result:
-    """The result for a workload that was turned down without a dry run."""
-    outcome = Outcome.UNSUPPORTED if isinstance(error, Unsupported) else Outcome.INVALID
-    return Result(outcome=outcome, source=DECLARED, message=str(error), fix=error.fix)
-
 
 def _always(result: Result, workload: Workload) -> Result:
     return result
-
-
-def _declared(workload: Workload, target: Target, recorded: int | None) -> Result:
-    need, source, capacity = workload.memory, DECLARED, target.capacity_bytes
-    if need is None and workload.model is None and recorded is not None:
-        need, source = recorded + target.device.context_bytes, RECORDED
-    if need is None:
-        if workload.device == "any" and not workload.exclusive:
-            message = (
-                "the mark gives no model, memory or device, and no peak is recorded for this device"
-            )
-            return Result(outcome=Outcome.UNKNOWN, source=source, message=message)
-        return Result(outcome=Outcome.OK, source=source, message="the device is present")
-    if capacity is None:
-        message = "the device's capacity cannot be read"
-        return Result(outcome=Outcome.UNKNOWN, source=source, message=message)
-    memory = Memory(source=source, required_bytes=need)
-    return Result(
-        outcome=Outcome.OK if need <= capacity else Outcome.OOM, source=source, memory=memory
-    )
 
 
 def _settles(simulated: Result, target: Target) -> bool:
@@ -324,8 +262,3 @@ def _settles(simulated: Result, target: Target) -> bool:
     if simulated.outcome is Outcome.OOM and memory and capacity:
         return memory.required_bytes > capacity * _CLEAR_MISS
     return simulated.outcome in (Outcome.INVALID, Outcome.UNSUPPORTED)
-
-
-def _held_on(uuid: str | None) -> int | None:
-    card = nvml.read_driver().card(uuid)
-    return card.used_bytes if card else None

@@ -102,7 +102,7 @@ class Fit:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the weights that are not quantized: fp32 under mixed precision."""
-        from ._engine.build import weight_dtype
+        from ._engine.precision import weight_dtype
 
         precision = self.precision
         compute = self.compute_dtype if precision in QUANTIZED else None

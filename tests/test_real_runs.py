@@ -10,6 +10,7 @@ from support import DEVICES, measure, simulate
 from pytest_fitcheck import Workload
 from pytest_fitcheck._core.units import GIB, MIB
 from pytest_fitcheck._engine import real
+from pytest_fitcheck._engine.counters import Counters
 from pytest_fitcheck._engine.numerics import Sentry
 
 
@@ -88,7 +89,7 @@ CARD = dataclasses.replace(DEVICES["cpu"], total_bytes=16 * GIB, context_bytes=G
 def test_an_accelerator_reports_its_own_counters(tiny):
     backend = Backend()
     result = real._counted(
-        Workload(tiny, mode="train"), real.Counters(backend, CARD, 5 * GIB), 0, Sentry()
+        Workload(tiny, mode="train"), Counters(backend, CARD, 5 * GIB), 0, Sentry()
     )
     memory = result.memory
     assert backend.fraction == 0.25
@@ -111,7 +112,7 @@ def out_of_memory(model, batch, optimizer):
     ],
 )
 def test_running_out_on_a_shared_card_is_no_evidence(capacity, free, others, outcome):
-    counters = real.Counters(Backend(int(free * GIB)), CARD, capacity * GIB)
+    counters = Counters(Backend(int(free * GIB)), CARD, capacity * GIB)
     assert (
         real._counted(Workload(small, step=out_of_memory), counters, others, Sentry()).outcome
         == outcome

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from .decision import Attempt
 from .error_kinds import ErrorKind, classify_error
 from .errors import InvalidInput, require_count
-from .ladder import Probe, exact_need, make_attempt
+from .ladder import Probe
 from .result import Outcome
 from .search import divisors, largest_passing
+from .trial import Trial, exact_need, make_trial
 from .workload import Workload
 
 MAX_BATCH = 1024
@@ -29,15 +29,16 @@ class BatchPlan:
 
 def candidates(minimum: int, maximum: int, effective_batch: int | None) -> Sequence[int]:
     """The sizes worth trying. With a target effective batch, only its divisors keep it exact."""
-    require_count("minimum", minimum)
-    require_count("maximum", maximum)
-    if effective_batch is not None:
-        require_count("effective_batch", effective_batch)
+    minimum, maximum = require_count("minimum", minimum), require_count("maximum", maximum)
     if minimum > maximum:
         raise InvalidInput(f"minimum={minimum} is over maximum={maximum}")
     if effective_batch is None:
         return range(minimum, maximum + 1)
-    sizes = [size for size in divisors(effective_batch) if minimum <= size <= maximum]
+    sizes = [
+        size
+        for size in divisors(require_count("effective_batch", effective_batch))
+        if minimum <= size <= maximum
+    ]
     if not sizes:
         raise InvalidInput(f"no batch from {minimum} to {maximum} divides {effective_batch}")
     return sizes
@@ -53,25 +54,25 @@ def search_workload(
     probe: Probe,
     budget: int | None,
     guess: int | None,
-) -> tuple[int | None, list[Attempt]]:
-    """The largest size that needs at most ``budget``, and the attempts that showed it.
+) -> tuple[int | None, list[Trial]]:
+    """The largest size that needs at most ``budget``, and the trials that showed it.
 
-    It is ``None`` if none does, or if the last attempt failed for another reason than memory.
+    It is ``None`` if none does, or if the last trial failed for another reason than memory.
     """
-    attempts: list[Attempt] = []
+    trials: list[Trial] = []
 
     def measure(size: int) -> tuple[bool, int | None]:
         workload = at(size)
-        attempt = make_attempt(workload, "batch search", probe(workload), budget)
-        attempts.append(attempt)
-        if attempt.result.outcome not in (Outcome.OK, Outcome.OOM):
+        trial = make_trial(workload, "batch search", probe(workload), budget)
+        trials.append(trial)
+        if trial.result.outcome not in (Outcome.OK, Outcome.OOM):
             raise _Stopped
-        return attempt.passed, exact_need(attempt.result)
+        return trial.passed, exact_need(trial.result)
 
     try:
-        return largest_passing(sizes, measure, budget=budget, guess=guess or sizes[0]), attempts
+        return largest_passing(sizes, measure, budget=budget, guess=guess or sizes[0]), trials
     except _Stopped:
-        return None, attempts
+        return None, trials
 
 
 def search_callable(

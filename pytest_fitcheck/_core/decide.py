@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 
-from .decision import Attempt, Decision, Verdict
+from .decision import Decision, Verdict, figures
 from .device import Target
-from .ladder import Ladder, Limits, Probe, make_attempt
+from .ladder import Ladder, Limits, Probe
 from .permissions import EVERYTHING, Permissions, leave_for, safe_fields
 from .result import DECLARED, RECORDED, Memory, Outcome, Result
+from .trial import Trial, make_trial
 from .units import format_apart, format_size
 from .workload import Workload, arithmetic, changes, spell, training
 
@@ -35,9 +36,7 @@ def decide(
     ``explore`` serves the search for a fallback that is not allowed, which only goes into the
     reason. It may be cheaper than ``probe``.
     """
-    first = make_attempt(
-        workload, "requested", probe(workload), limits.budget(target.capacity_bytes)
-    )
+    first = make_trial(workload, "requested", probe(workload), limits.budget(target.capacity_bytes))
     ladder = Ladder(first, target, probe, leave, limits)
     healed = ladder.climb()
     final = healed or first
@@ -54,7 +53,7 @@ def decide(
         if first.tight:
             reason += f"; tight, under {limits.headroom:.0%} is left free"
     elif verdict is not Verdict.UNKNOWN:
-        doubt = next((a for a in ladder.attempts if a.result.outcome is Outcome.UNKNOWN), None)
+        doubt = next((a for a in ladder.trials if a.result.outcome is Outcome.UNKNOWN), None)
         if doubt:
             tried = spell(changes(workload, doubt.workload))
             reason += f"; no answer for {tried}: {doubt.result.message}"
@@ -63,7 +62,7 @@ def decide(
 
     if final.result.nonfinite:
         reason += f"; {final.result.nonfinite}"
-        for other in (a for a in ladder.attempts if a.strategy == "finite values"):
+        for other in (a for a in ladder.trials if a.strategy == "finite values"):
             cause = other.result.message or other.result.nonfinite or "too big"
             reason += f"; {arithmetic(other.workload)} is no better ({cause})"
 
@@ -73,31 +72,31 @@ def decide(
     if workload.step and effective.batch_size != workload.batch_size:
         notes.append("a smaller batch changes a loss that compares rows, as a contrastive one does")
     # The chosen setting goes last, so that the list reads from the request to the answer.
-    attempts = [attempt for attempt in ladder.attempts if attempt is not healed]
+    trials = [trial for trial in ladder.trials if trial is not healed]
     return Decision(
         target=target.label,
         verdict=verdict,
         reason=reason,
         source=final.result.source,
-        cached=all(attempt.result.cached for attempt in ladder.attempts),
+        cached=all(trial.result.cached for trial in ladder.trials),
         requested=requested,
         effective=effective,
         capacity_bytes=target.capacity_bytes,
-        memory=final.result.memory,
-        attempts=(*attempts, *([healed] if healed else [])),
+        attempts=tuple(trial.as_attempt() for trial in (*trials, *filter(None, [healed]))),
         notes=tuple(notes),
         nonfinite=final.result.nonfinite,
         changes=changes(workload, final.workload),
+        **figures(final.result.memory),
     )
 
 
 def finding(result: Result, target: Target) -> str:
     if result.memory is None or result.outcome not in (Outcome.OK, Outcome.OOM):
         return result.message
-    figures = _need_and_capacity(result.memory, target)
+    sizes = _need_and_capacity(result.memory, target)
     if result.memory.source != result.source and result.outcome is Outcome.OOM:
-        return f"ran out of memory ({result.source}): {figures}"
-    return figures
+        return f"ran out of memory ({result.source}): {sizes}"
+    return sizes
 
 
 def _need_and_capacity(memory: Memory, target: Target) -> str:
@@ -110,9 +109,7 @@ def _need_and_capacity(memory: Memory, target: Target) -> str:
     return f"needs {more}{need} ({memory.source}), {name} {has} {have}"
 
 
-def _advice(
-    first: Attempt, target: Target, probe: Probe, leave: Permissions, limits: Limits
-) -> str:
+def _advice(first: Trial, target: Target, probe: Probe, leave: Permissions, limits: Limits) -> str:
     """The nearest setting that works, and what it takes to get there."""
     found = Ladder(first, target, probe, EVERYTHING, limits).climb()
     if found is None:
@@ -128,7 +125,7 @@ def _advice(
     return f"; {spell(fields)} fits{source}{_remedy(needed, first, leave)}"
 
 
-def _remedy(needed: list[str], first: Attempt, leave: Permissions) -> str:
+def _remedy(needed: list[str], first: Trial, leave: Permissions) -> str:
     model = first.result.model
     if leave.blocked:
         return f", but {leave.blocked}"

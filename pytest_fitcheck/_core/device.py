@@ -42,10 +42,10 @@ class Device:
         brands = ("NVIDIA", "Tesla", "GeForce", "AMD", "Instinct")
         return " ".join(word for word in self.name.split() if word not in brands) or self.name
 
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Device:
-        capability = data["compute_capability"]
-        return cls(**{**data, "compute_capability": capability and tuple(capability)})
+
+def device_from_json(data: Mapping[str, Any]) -> Device:
+    capability = data["compute_capability"]
+    return Device(**{**data, "compute_capability": capability and tuple(capability)})
 
 
 def nvidia_bf16(capability: tuple[int, int]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -63,6 +64,8 @@ def one_line(error: BaseException, limit: int = 300) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
-def require_count(name: str, value: object) -> None:
-    if type(value) is not int or value < 1:
+def require_count(name: str, value: Any) -> int:
+    """``value`` as an int. numpy's integers pass, and booleans do not."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
         raise InvalidInput(f"{name} must be a whole number of at least 1, not {value!r}")
+    return operator.index(value)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import inspect
 import json
-import operator
 import os
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from .errors import InvalidInput, unknown_name
+from .errors import InvalidInput, require_count, unknown_name
 from .units import parse_size
 
 FLOATS = ("fp32", "fp16", "bf16")
@@ -110,16 +109,10 @@ def _choice(*allowed: str, spellings: Mapping[str, str] | None = None) -> Parser
     return parse
 
 
-def _count(field: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
-        raise InvalidInput(f"{field} must be a whole number of at least 1, not {value!r}")
-    return operator.index(value)
-
-
 def _count_or(*words: str) -> Parser:
     def parse(field: str, value: Any) -> int | str:
         if not isinstance(value, str):
-            return _count(field, value)
+            return require_count(field, value)
         if value not in words:
             others = " or ".join(map(repr, words))
             raise InvalidInput(f"{field} must be a whole number or {others}, not {value!r}")
@@ -174,7 +167,7 @@ def _lora(field: str, value: Any) -> bool | int | dict[str, Any]:
     if isinstance(value, bool):
         return value
     if hasattr(value, "__index__"):
-        return _count("the lora rank", value)
+        return require_count("the lora rank", value)
     if not isinstance(value, Mapping):
         raise InvalidInput(
             f"{field} must be True, False, a rank or a dict of LoraConfig arguments, not {value!r}"
@@ -226,9 +219,9 @@ PARSERS: dict[str, Parser] = {
     "compute_dtype": _precision(*FLOATS),
     "double_quant": _flag,
     "batch_size": _count_or("max"),
-    "grad_accum": _count,
+    "grad_accum": require_count,
     "seq_len": _count_or("p95", "max"),
-    "new_tokens": _count,
+    "new_tokens": require_count,
     "lora": _lora,
     "lora_targets": _lora_targets,
     "optimizer": _choice("adamw", "adamw_fused", "adamw_8bit", "adafactor", "sgd"),
@@ -241,13 +234,13 @@ PARSERS: dict[str, Parser] = {
     "step": _function("model", "batch", "optimizer"),
     "device": _choice(*DEVICES),
     "memory": lambda _, value: parse_size(value),
-    "gpus": _count,
+    "gpus": require_count,
     "exclusive": _flag,
     "compile": _compile,
     "parallel": _choice(
         "ddp", "fsdp", "tp", "fsdp+tp", spellings={"fsdp2": "fsdp", "tp+fsdp": "fsdp+tp"}
     ),
-    "tp_size": _count,
+    "tp_size": require_count,
     "loss_parallel": _flag,
     "heal": _heal,
 }

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .decision import Attempt
 from .device import Target
 from .fields import FOUR_BIT, MIXED, QUANTIZED
 from .permissions import Permissions, leave_for
 from .result import DECLARED, RECORDED, Outcome, Result
 from .search import divisors, largest_passing
 from .support import sixteen_bit, without_bf16
+from .trial import Trial, exact_need, make_trial
 from .workload import Workload, arithmetic, changes, training
 
 Probe = Callable[[Workload], Result]
@@ -45,21 +45,21 @@ class Ladder:
     """Tries fallbacks for one request. No workload is probed twice."""
 
     def __init__(
-        self, first: Attempt, target: Target, probe: Probe, leave: Permissions, limits: Limits
+        self, first: Trial, target: Target, probe: Probe, leave: Permissions, limits: Limits
     ) -> None:
-        self.attempts = [first]
+        self.trials = [first]
         self._target = target
         self._probe = probe
         self._leave = leave
         self._limits = limits
         self._budget = limits.budget(target.capacity_bytes)
 
-    def climb(self) -> Attempt | None:
+    def climb(self) -> Trial | None:
         """The closest allowed setting whose dry run passed with the headroom free, if any."""
         healed = self._make_room()
-        return self._make_finite(healed or self.attempts[0]) or healed
+        return self._make_finite(healed or self.trials[0]) or healed
 
-    def _make_finite(self, start: Attempt) -> Attempt | None:
+    def _make_finite(self, start: Trial) -> Trial | None:
         """The first of bf16 and fp32 that gives finite values, if precision may change."""
         workload = _resolved(start)
         if not start.result.nonfinite or "precision" not in self._leave.allowed(
@@ -74,7 +74,7 @@ class Ladder:
         for precision in wider.get(arithmetic(workload) or "", ()):
             if not self._may_continue():
                 break
-            tried: Attempt | None = self._try(
+            tried: Trial | None = self._try(
                 start.workload.replace(**{field: precision}), "finite values"
             )
             if tried and (tried.tight or tried.result.outcome is Outcome.OOM):
@@ -83,37 +83,37 @@ class Ladder:
                 return tried
         return None
 
-    def _passes(self, attempt: Attempt) -> bool:
+    def _passes(self, trial: Trial) -> bool:
         """A fallback may keep the request's own overflow, but not bring one with its precision."""
-        recast = "precision" in leave_for(changes(self.attempts[0].workload, attempt.workload))
-        return attempt.passed and not (attempt.result.nonfinite and recast)
+        recast = "precision" in leave_for(changes(self.trials[0].workload, trial.workload))
+        return trial.passed and not (trial.result.nonfinite and recast)
 
-    def _make_room(self) -> Attempt | None:
-        current = self._repair(self.attempts[0])
-        if current is not self.attempts[0] and self._passes(current):
+    def _make_room(self) -> Trial | None:
+        current = self._repair(self.trials[0])
+        if current is not self.trials[0] and self._passes(current):
             return current
         if current.result.outcome in (Outcome.OK, Outcome.OOM) and self._wants_help(current):
             return self._shrink(current)
         return None
 
-    def _wants_help(self, attempt: Attempt) -> bool:
-        return attempt is not self.attempts[0] or attempt.result.outcome is Outcome.OOM
+    def _wants_help(self, trial: Trial) -> bool:
+        return trial is not self.trials[0] or trial.result.outcome is Outcome.OOM
 
-    def _repair(self, current: Attempt) -> Attempt:
+    def _repair(self, current: Trial) -> Trial:
         """Apply the fixes that dry runs name, for as long as they are allowed."""
         while self._may_continue():
             fix, leave = self._fix(current)
             if not fix or not leave.issuperset(leave_for(fix)):
                 break
             repaired = current.workload.replace(**fix)
-            if any(attempt.workload == repaired for attempt in self.attempts):
+            if any(trial.workload == repaired for trial in self.trials):
                 break
             current = self._try(repaired, _STRATEGIES[next(iter(fix))])
         return current
 
-    def _fix(self, attempt: Attempt) -> tuple[Mapping[str, Any], frozenset[str]]:
-        """The change that an attempt calls for, and the fields that may change for that cause."""
-        result, workload = attempt.result, _resolved(attempt)
+    def _fix(self, trial: Trial) -> tuple[Mapping[str, Any], frozenset[str]]:
+        """The change that an trial calls for, and the fields that may change for that cause."""
+        result, workload = trial.result, _resolved(trial)
         if result.outcome is Outcome.UNSUPPORTED:
             return result.fix, self._leave.allowed(workload, result.model)
         if result.outcome is Outcome.INVALID:
@@ -124,7 +124,7 @@ class Ladder:
             return without_bf16(workload), self._leave.named()
         return {}, frozenset()
 
-    def _shrink(self, start: Attempt) -> Attempt | None:
+    def _shrink(self, start: Trial) -> Trial | None:
         """Take each step as far as it goes until there is room, then take back what can be."""
         workload, last = start.workload, start
         taken: list[str] = []
@@ -148,7 +148,7 @@ class Ladder:
                 workload, last, taken = before  # the model cannot take this step, but may the next
         return None
 
-    def _steps(self, start: Attempt) -> list[dict[str, Any]]:
+    def _steps(self, start: Trial) -> list[dict[str, Any]]:
         """The allowed ways to use less memory, those that give up least first."""
         workload, model = _resolved(start), start.result.model
         if start.result.source in (DECLARED, RECORDED):  # no setting changes such a need
@@ -174,15 +174,15 @@ class Ladder:
         allowed = self._leave.allowed(workload, model)
         return [fields for fields in steps if allowed.issuperset(leave_for(fields))]
 
-    def _take_back(self, name: str, best: Attempt, start: Attempt, *, needed: bool) -> Attempt:
-        """The passing attempt with field ``name`` closest to its value in ``start``."""
+    def _take_back(self, name: str, best: Trial, start: Trial, *, needed: bool) -> Trial:
+        """The passing trial with field ``name`` closest to its value in ``start``."""
         original, base = _resolved(start), best.workload
         strategy = _STRATEGIES[name] if needed else f"take back {name.removeprefix('gradient_')}"
         if name == "gradient_checkpointing":
             if needed or not self._may_continue():
                 return best
-            attempt = self._try(base.replace(gradient_checkpointing=False), strategy)
-            return attempt if self._passes(attempt) else best
+            trial = self._try(base.replace(gradient_checkpointing=False), strategy)
+            return trial if self._passes(trial) else best
 
         def at(value: int) -> Workload:
             if name == "batch_size":
@@ -191,8 +191,8 @@ class Ladder:
             return base.replace(seq_len=start.workload.seq_len if whole else value)
 
         def measure(value: int) -> tuple[bool, int | None]:
-            attempt = self._try(at(value), strategy)
-            return self._passes(attempt), exact_need(attempt.result)
+            trial = self._try(at(value), strategy)
+            return self._passes(trial), exact_need(trial.result)
 
         values = _batches(start) if name == "batch_size" else _lengths(original)
         tried = {value: self._known(at(value)) for value in (values[0], values[-1])}
@@ -204,33 +204,22 @@ class Ladder:
         )
         return self._try(at(value or values[0]), strategy)
 
-    def _known(self, workload: Workload) -> Attempt | None:
-        return next((a for a in self.attempts if not changes(a.workload, workload)), None)
+    def _known(self, workload: Workload) -> Trial | None:
+        return next((a for a in self.trials if not changes(a.workload, workload)), None)
 
-    def _try(self, workload: Workload, strategy: str) -> Attempt:
-        attempt = self._known(workload)
-        if attempt is None:
-            attempt = make_attempt(workload, strategy, self._probe(workload), self._budget)
-            self.attempts.append(attempt)
-        return attempt
+    def _try(self, workload: Workload, strategy: str) -> Trial:
+        trial = self._known(workload)
+        if trial is None:
+            trial = make_trial(workload, strategy, self._probe(workload), self._budget)
+            self.trials.append(trial)
+        return trial
 
     def _may_continue(self) -> bool:
-        return len(self.attempts) < self._limits.max_attempts
+        return len(self.trials) < self._limits.max_attempts
 
-    def _weights_overflow(self, attempt: Attempt) -> bool:
-        memory = attempt.result.memory
+    def _weights_overflow(self, trial: Trial) -> bool:
+        memory = trial.result.memory
         return bool(memory and self._budget is not None and memory.resident_bytes > self._budget)
-
-
-def make_attempt(workload: Workload, strategy: str, result: Result, budget: int | None) -> Attempt:
-    need = result.memory.required_bytes if result.memory else 0
-    tight = result.outcome is Outcome.OK and budget is not None and need > budget
-    return Attempt(workload, strategy, result, tight)
-
-
-def exact_need(result: Result) -> int | None:
-    memory = result.memory
-    return None if memory is None or memory.at_least else memory.required_bytes
 
 
 def with_batch(workload: Workload, batch_size: int) -> dict[str, int]:
@@ -239,10 +228,10 @@ def with_batch(workload: Workload, batch_size: int) -> dict[str, int]:
     return {"batch_size": batch_size, "grad_accum": effective // batch_size}
 
 
-def _batches(attempt: Attempt) -> list[int]:
+def _batches(trial: Trial) -> list[int]:
     """The batch size and its divisors, ascending. Batch norm cannot train on a single row."""
-    model, sizes = attempt.result.model, divisors(attempt.workload.batch_size)
-    norms = model and model.has_batch_norm and training(attempt.workload)
+    model, sizes = trial.result.model, divisors(trial.workload.batch_size)
+    norms = model and model.has_batch_norm and training(trial.workload)
     return sizes[1:] if norms and len(sizes) > 1 else sizes
 
 
@@ -254,5 +243,5 @@ def _lengths(workload: Workload) -> list[int]:
     return lengths[::-1]
 
 
-def _resolved(attempt: Attempt) -> Workload:
-    return attempt.workload.replace(**attempt.result.defaults)
+def _resolved(trial: Trial) -> Workload:
+    return trial.workload.replace(**trial.result.defaults)

@@ -47,10 +47,6 @@ class ModelProfile:
     has_batch_norm: bool
     supports_checkpointing: bool
 
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> ModelProfile:
-        return cls(**{**data, "lora_targets": tuple(data["lora_targets"])})
-
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
@@ -92,12 +88,14 @@ class Result:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Result:
+        model = data["model"]
         return cls(
             **{
                 **data,
                 "outcome": Outcome(data["outcome"]),
                 "memory": data["memory"] and Memory(**data["memory"]),
                 "notes": tuple(data["notes"]),
-                "model": data["model"] and ModelProfile.from_json(data["model"]),
+                "model": model
+                and ModelProfile(**{**model, "lora_targets": tuple(model["lora_targets"])}),
             }
         )

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import re
-import types
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +18,6 @@ from .._core.support import default_compute_dtype
 from .._core.workload import (
     DEFAULT_SEQ_LEN,
     Workload,
-    arithmetic,
     changes,
     require_trainable,
     training,
@@ -29,8 +26,6 @@ from . import adapters, parallel
 from .compiling import compile_model
 from .config import (
     load_config,
-    model_class,
-    offered_classes,
     own_precision,
     stored_quantization,
     text_config,
@@ -42,8 +37,10 @@ from .model_profile import (
     profile_modules,
     unwrapped,
 )
+from .precision import autocast_forward, torch_dtype, weight_dtype
 from .quantize import quantization_config, quantize
 from .site import Site
+from .tasks import model_class, offered_classes
 
 _BITSANDBYTES_MARKS = ("is_loaded_in_4bit", "is_loaded_in_8bit")
 
@@ -109,7 +106,7 @@ class Builder:
         if training(workload) and workload.gradient_checkpointing:
             _enable_checkpointing(model)
         if workload.precision in MIXED:
-            _autocast_forward(model, self._site.autocast_type, torch_dtype(workload.precision[:4]))
+            autocast_forward(model, self._site.autocast_type, torch_dtype(workload.precision[:4]))
         if lora:
             model = adapters.add_adapters(model, lora, site)
         assert self.profile is not None
@@ -264,16 +261,6 @@ def outline(
     return model
 
 
-def torch_dtype(name: str | None) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, TORCH_DTYPES[name or "fp32"])
-    return dtype
-
-
-def weight_dtype(workload: Workload) -> torch.dtype:
-    """The dtype of the weights that are not quantized."""
-    return torch_dtype("fp32" if workload.precision in MIXED else arithmetic(workload))
-
-
 def _is_quantized(model: nn.Module) -> bool:
     return any(getattr(model, mark, False) for mark in _BITSANDBYTES_MARKS)
 
@@ -289,15 +276,3 @@ def _enable_checkpointing(model: nn.Module) -> None:
         switch()
     else:
         switch({"use_reentrant": False})
-
-
-def _autocast_forward(model: nn.Module, device_type: str, dtype: torch.dtype) -> None:
-    """Run ``forward`` under autocast, as accelerate does, so that callers need not."""
-    plain = type(model).forward
-
-    @functools.wraps(plain)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(device_type, dtype=dtype):
-            return plain(self, *args, **kwargs)
-
-    model.forward = types.MethodType(forward, model)

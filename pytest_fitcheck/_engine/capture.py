@@ -42,6 +42,7 @@ class Capture(logging.Handler):
             with (
                 torch.compiler.set_stance("default", force_backend=self._compile),
                 private.graph_breaks_to(self),
+                private.visible_allocations(),
                 private.meta_literals() if self._simulated else contextlib.nullcontext(),
             ):
                 yield

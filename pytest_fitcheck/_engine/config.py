@@ -1,22 +1,18 @@
-"""Finding a model's config, and the class and the task that go with it."""
+"""Finding and reading a model's config."""
 
 from __future__ import annotations
 
 import copy
 import json
-import re
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import transformers
-from transformers.models.auto import modeling_auto
 
-from .._core.error_kinds import causes
 from .._core.errors import InvalidInput, Undecidable, one_line
-from .._core.fields import TASKS, precision_name
+from .._core.fields import precision_name
+from .hub import cached_config, fetch_config, is_path, revision_file
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -27,11 +23,6 @@ _TOKENIZER_FILES = (
     "merges.txt",
 )
 _MAX_LAYERS = 4096
-_MAPPINGS = {
-    "seq2seq": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM",
-    "speech-seq2seq": "MODEL_FOR_SPEECH_SEQ_2_SEQ",
-    "feature-extraction": "MODEL",
-}
 
 
 def load_config(model: Any) -> Any:
@@ -57,30 +48,7 @@ def config_files(model: Any, *, tokenizer: bool = False) -> list[str]:
     if is_path(model):
         file = _local_file(model)
         return [str(file), *(str(file.with_name(name)) for name in _TOKENIZER_FILES if tokenizer)]
-    repository = f"models--{model.replace('/', '--')}"
-    revision = Path(huggingface_hub.constants.HF_HUB_CACHE, repository, "refs", "main")
-    cached = huggingface_hub.try_to_load_from_cache(model, "config.json")
-    return [str(revision), *([cached] if isinstance(cached, str) else [])]
-
-
-def offered_classes(config: Any) -> dict[str, tuple[str, ...]]:
-    """The names of transformers' classes for this type of model, by task."""
-    return {task: names for task in TASKS if (names := _class_names(task, config))}
-
-
-def model_class(config: Any, task: str | None) -> tuple[Any, str]:
-    """The transformers class for ``task``, or for the config's own architecture, and its task."""
-    offered = offered_classes(config)
-    named = next(iter(config.architectures or ()), "")
-    if task is None:
-        task = next((name for name, classes in offered.items() if named in classes), None)
-    if task is None:
-        if hasattr(transformers, named):  # a head that no task covers
-            return getattr(transformers, named), "feature-extraction"
-        task = next((name for name in offered if _suits(name, config)), None)
-    if task is None or task not in offered:
-        return _registered_class(config, task, list(offered))
-    return getattr(transformers, named if named in offered[task] else offered[task][0]), task
+    return [revision_file(model), *filter(None, [cached_config(model)])]
 
 
 def own_precision(config: Any) -> str:
@@ -100,70 +68,17 @@ def stored_quantization(config: Any) -> dict[str, Any]:
     return dict(found if isinstance(found, dict) else found.to_dict())
 
 
-def _class_names(task: str, config: Any) -> tuple[str, ...]:
-    stem = _MAPPINGS.get(task) or f"MODEL_FOR_{task.upper().replace('-', '_')}"
-    names = getattr(modeling_auto, f"{stem}_MAPPING_NAMES").get(config.model_type, ())
-    return (names,) if isinstance(names, str) else tuple(names)
-
-
-def _suits(task: str, config: Any) -> bool:
-    return not (task == "masked-lm" and getattr(config, "is_decoder", False))
-
-
-def _registered_class(config: Any, task: str | None, offered: list[str]) -> tuple[Any, str]:
-    """A class that the user has registered with one of transformers' auto classes."""
-    for name in [task] if task else TASKS:
-        mapping = getattr(transformers, TASKS[name])._model_mapping
-        if type(config) in mapping:
-            return mapping[type(config)], name
-    if offered:
-        raise InvalidInput(f"{config.model_type} has no task {task!r}; it has {', '.join(offered)}")
-    raise Undecidable(f"transformers has no model class for {type(config).__name__}")
-
-
-def is_path(model: str) -> bool:
-    return Path(model).expanduser().exists() or not _HUB_ID.fullmatch(model)
-
-
 def _local_file(model: str) -> Path:
     path = Path(model).expanduser().absolute()
     return path if path.is_file() else path / "config.json"
 
 
 def _config_file(model: str) -> Path:
-    if is_path(model):
-        if not _local_file(model).is_file():
-            raise InvalidInput(f"model {model!r} is not a Hub id or a folder with a config.json")
-        return _local_file(model)
-    try:
-        cached = huggingface_hub.try_to_load_from_cache(model, "config.json")
-        if isinstance(cached, str):
-            return Path(cached)
-        # The download retries for minutes after a refusal. This asks once.
-        url = huggingface_hub.hf_hub_url(model, "config.json")
-        huggingface_hub.get_hf_file_metadata(
-            url, timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
-        )
-        return Path(huggingface_hub.hf_hub_download(model, "config.json"))
-    except Exception as error:
-        raise Undecidable(hub_trouble(model, error), transient=True) from error
-
-
-def hub_trouble(model: str, error: BaseException) -> str:
-    chain = list(causes(error))
-    kinds = {base.__name__ for link in chain for base in type(link).__mro__}
-    statuses = {getattr(getattr(link, "response", None), "status_code", None) for link in chain}
-    if "GatedRepoError" in kinds:
-        return f"{model} is gated: accept its terms on the Hub and set HF_TOKEN"
-    if 429 in statuses:
-        return f"the Hub is rate-limiting requests, and {model} is not in the local cache"
-    if "RepositoryNotFoundError" in kinds or statuses & {401, 404}:
-        return f"{model} was not found: it is no folder, and no model on the Hub that you can see"
-    if 403 in statuses:
-        return f"the Hub refused access to {model} (403)"
-    if huggingface_hub.constants.HF_HUB_OFFLINE:
-        return f"{model} is not in the local cache, and offline mode is on"
-    return f"the Hub is unreachable, and {model} is not cached ({one_line(chain[-1], 100)})"
+    if not is_path(model):
+        return fetch_config(model)
+    if not _local_file(model).is_file():
+        raise InvalidInput(f"model {model!r} is not a Hub id or a folder with a config.json")
+    return _local_file(model)
 
 
 def _read(model: str, file: Path) -> Any:

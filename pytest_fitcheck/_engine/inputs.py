@@ -11,10 +11,10 @@ from torch import nn
 from .._core.errors import InvalidInput, Undecidable
 from .._core.workload import Workload, training
 from . import private
-from .build import weight_dtype
 from .config import text_config
 from .model_profile import config_of, unwrapped
 from .pictures import add_picture
+from .precision import weight_dtype
 
 _AUDIO_SAMPLES = 16_000 * 10  # ten seconds at the usual rate
 _IMAGE_SIDE = 224

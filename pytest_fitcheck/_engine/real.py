@@ -15,17 +15,16 @@ from .._core.error_kinds import ErrorKind, classify_error
 from .._core.replay import replay
 from .._core.result import MEASURED, Memory, Outcome, Result
 from .._core.runtime import Runtime
-from .._core.units import GIB, MIB, format_size
+from .._core.units import format_size
 from .._core.workload import Workload
-from .dry_run import DryRun
+from .counters import Counters
+from .dry_run import DryRun, Observer
 from .numerics import Sentry, locate
 from .operators import OperatorInfo, map_tensors, tensors_in
 from .site import Site
 from .tracker import Tracker
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
-_IDLE = 64 * MIB  # what a display server or a monitor holds on an otherwise idle card
-_CONTEXT_GROWTH = GIB  # a context grows as kernels load (stas00/ml-engineering, debug/pytorch.md)
 
 
 def measure(
@@ -36,7 +35,7 @@ def measure(
     try:
         if device.kind in ("cpu", "mps"):  # MPS has no peak counter, and swaps before it fails
             free = free_ram if device.kind == "cpu" else capacity
-            result = _tracked(workload, device, capacity, free, sentry)
+            result = _tracked(workload, device, capacity, free, sentry.watching)
         else:
             backend = torch.xpu if device.kind == "xpu" else torch.cuda
             result = _counted(workload, Counters(backend, device, capacity), others, sentry)
@@ -84,7 +83,7 @@ class _CpuTracker(Tracker):
 
 
 def _tracked(
-    workload: Workload, device: Device, capacity: int | None, free: int | None, sentry: Sentry
+    workload: Workload, device: Device, capacity: int | None, free: int | None, observer: Observer
 ) -> Result:
     """Count tensors as operators make them, and refuse the one that would pass the limit."""
     limit = min((size for size in (capacity, free) if size is not None), default=None)
@@ -93,7 +92,7 @@ def _tracked(
     )
     run = DryRun(workload, Site(device, tracker))
     try:
-        run.run(tracker.mark_last_step, observer=sentry.watching)
+        run.run(tracker.mark_last_step, observer=observer)
     except BaseException as error:
         if not tracker.refused_bytes:
             return run.failure(error)
@@ -106,58 +105,6 @@ def _tracked(
     memory = replay(tracker.trace, Runtime(), capacity, MEASURED)
     fits = capacity is None or memory.required_bytes <= capacity
     return run.result(Outcome.OK if fits else Outcome.OOM, memory=memory)
-
-
-class Counters:
-    """A device's own allocator: its cap and its peak counters."""
-
-    def __init__(self, backend: Any, device: Device, capacity: int | None) -> None:
-        self.device = device
-        self.capacity = capacity
-        self._backend = backend
-        self._limit = None if capacity is None else max(capacity - device.context_bytes, 0)
-        self._need = 0
-
-    def start(self) -> None:
-        self._backend.set_device(self.device.index or 0)
-        self._backend.empty_cache()
-        if self._limit is not None and self.device.total_bytes:
-            self._backend.set_per_process_memory_fraction(self._limit / self.device.total_bytes)
-        self._backend.reset_peak_memory_stats()
-
-    def reset(self) -> None:
-        self._need = max(self._need, self._peaks()[2])
-        self._backend.reset_peak_memory_stats()
-
-    def read(self) -> Memory:
-        allocated, reserved, need = self._peaks()
-        return Memory(
-            source=MEASURED,
-            required_bytes=max(self._need, need) + self.device.context_bytes,
-            peak_allocated_bytes=allocated,
-            peak_reserved_bytes=reserved,
-        )
-
-    def crowded(self, others: int | None) -> bool:
-        """Whether other processes may be why memory ran out, rather than the capacity."""
-        try:
-            free, total = self._backend.mem_get_info()
-        except RuntimeError:
-            return True
-        outside = total - free - self._backend.memory_reserved()
-        if self._limit is not None and self._limit + outside <= total:
-            return False  # all that the cap allows was there to be had
-        return (others or 0) > _IDLE or outside > self.device.context_bytes + _CONTEXT_GROWTH
-
-    def _peaks(self) -> tuple[int, int, int]:
-        """Allocated, reserved, and what could not have been given back under pressure."""
-        self._backend.synchronize()
-        stats = self._backend.memory_stats()
-        allocated, reserved = (
-            stats.get(f"{n}_bytes.all.peak", 0) for n in ("allocated", "reserved")
-        )
-        pinned = allocated + stats.get("inactive_split_bytes.all.peak", reserved)
-        return allocated, reserved, min(reserved, pinned)
 
 
 def _counted(workload: Workload, counters: Counters, others: int | None, sentry: Sentry) -> Result:
@@ -175,7 +122,7 @@ def _counted(workload: Workload, counters: Counters, others: int | None, sentry:
         return run.result(Outcome.OOM, memory=_more_than(counters.capacity))
     # Tracking changes what autograd allocates, so the breakdown takes a run of its own.
     gc.collect()
-    detail = _tracked(workload, counters.device, None, None, Sentry()).memory
+    detail = _tracked(workload, counters.device, None, None, contextlib.nullcontext).memory
     if detail is not None:
         allocated, reserved = memory.peak_allocated_bytes or 0, memory.peak_reserved_bytes or 0
         unseen = max(allocated - (detail.peak_allocated_bytes or 0), 0)

@@ -7,12 +7,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import transformers
 
 from .._core.error_kinds import causes
 from .._core.errors import InvalidInput, Undecidable, one_line
-from .config import hub_trouble, is_path
+from .hub import hub_trouble, is_path, require_answer
 
 _NETWORK_PACKAGES = ("httpx", "httpcore", "requests", "urllib3")
 
@@ -78,7 +77,7 @@ def _from_hub(name: str) -> Any:
         return _load(name, local_files_only=True)
     try:
         # transformers hides an unreachable Hub behind whichever files are cached.
-        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"))
+        require_answer(name)
     except Exception as error:
         if not type(error).__name__.endswith("EntryNotFoundError"):
             trouble = hub_trouble(name, error)

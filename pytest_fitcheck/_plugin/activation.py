@@ -47,8 +47,8 @@ def activate(config: pytest.Config) -> None:
         from .scheduler import Scheduler
 
         ledger = Ledger(folder, worker["workerid"])
-        checker.lender = Scheduler(settings, checker, ledger, gauge, progress)
-        parts.append(checker.lender)
+        checker.borrower.lender = Scheduler(settings, checker, ledger, gauge, progress)
+        parts.append(checker.borrower.lender)
     parts += [Gatekeeper(settings, checker), Containment(ledger.holders if worker else list)]
     parts += [Requirement(settings.require, checker)] if settings.require else []
     parts += [settings.lane] if settings.lane else []

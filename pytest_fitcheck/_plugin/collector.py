@@ -108,7 +108,7 @@ class Collector:
             if first and first["source"] == SIMULATED and first["peak_allocated_bytes"]:
                 card, size = case["device_kind"], first["peak_allocated_bytes"]
                 run.peaks[SIMULATED].setdefault(card, {})[nodeid] = size
-                before = self._settings.peaks[SIMULATED].get(card, {}).get(nodeid)
+                before = self._settings.recorded_peak(nodeid, card, SIMULATED)
                 drift.append(
                     growth(size, before, self._settings.drift_tolerance, f"simulated {card}")
                 )
@@ -116,7 +116,7 @@ class Collector:
 
 
 def _case(nodeid: str, test: dict[str, Any], case: dict[str, Any]) -> dict[str, Any]:
-    warnings = [test["warning"]] if "warning" in test and case["changed"] else []
+    warnings = [test["warning"]] if "warning" in test and case["changes"] else []
     where = {"nodeid": nodeid, "outcome": test.get("outcome"), "worker": test.get("worker")}
     return {**where, **case, "warnings": warnings}
 

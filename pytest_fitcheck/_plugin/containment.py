@@ -51,10 +51,9 @@ class Containment:
 
     def _explain(self, item: pytest.Item) -> str:
         ruling = item.stash.get(RULING, None)
-        memory = ruling.here.memory if ruling and ruling.here else None
-        predicted = (
-            f"{format_size(memory.required_bytes)} ({memory.source})" if memory else "nothing"
-        )
+        case, predicted = ruling and ruling.here, "nothing"
+        if case and case.required_bytes is not None:
+            predicted = f"{format_size(case.required_bytes)} ({case.required_source})"
         peak = item.stash.get(PEAK, None)
         actual = (
             "not measured" if peak is None else f"{format_size(peak)} (measured) before it failed"

@@ -103,8 +103,7 @@ class Metering:
         )
 
     def _recorded(self, item: pytest.Item) -> int | None:
-        peaks = self._settings.peaks[MEASURED]
-        return peaks.get(self._checker.device_kind, {}).get(item.nodeid) if peaks else None
+        return self._settings.recorded_peak(item.nodeid, self._checker.device_kind)
 
     def _peak_record(self, item: pytest.Item) -> dict[str, Any]:
         peak, tolerance = item.stash[PEAK], self._settings.drift_tolerance

@@ -16,7 +16,7 @@ from .._core.errors import InvalidInput
 from .._core.fields import HEALABLE
 from .._core.fleet import BEST_FIRST
 from .._core.permissions import Permissions
-from .._core.result import DECLARED, MEASURED
+from .._core.result import DECLARED
 from .._core.workload import Workload, open_sizes
 from .marker import Marking, read_marks, wide_fields
 from .settings import Settings
@@ -57,8 +57,9 @@ def rule_on(item: pytest.Item, settings: Settings, checker: Checker) -> Ruling |
 
     def recorded(target: Target) -> int | None:
         """A run that records does not let an old figure skip the test that would correct it."""
-        peaks = {} if settings.record and not settings.plan else settings.peaks[MEASURED]
-        return peaks.get(checker.kind_of(target.device), {}).get(item.nodeid) if peaks else None
+        if settings.record and not settings.plan:
+            return None
+        return settings.recorded_peak(item.nodeid, checker.kind_of(target.device))
 
     cases = [checker.decide(workload, t, leave, recorded=recorded(t)) for t in targets]
     deciding = min(cases, key=_severity, default=None)

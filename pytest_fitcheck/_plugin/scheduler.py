@@ -10,7 +10,6 @@ from .._checker import Checker
 from .._core.decision import Verdict
 from .._core.device import Device, Target
 from .._core.errors import WaitExpired
-from .._core.result import MEASURED
 from .._core.sharing import Claim
 from .._probe.ledger import Ledger
 from .._probe.prober import Progress
@@ -41,7 +40,7 @@ class Scheduler:
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         ruling = item.stash.get(RULING, None)
-        peak = self._settings.peaks[MEASURED].get(self._checker.device_kind, {}).get(item.nodeid)
+        peak = self._settings.recorded_peak(item.nodeid, self._checker.device_kind)
         if ruling is None and not peak:
             self._ledger.work(item.nodeid)
             return

@@ -26,7 +26,7 @@ _INSIDE = "FITCHECK_WORKER"
 _POLL_SECONDS = 0.1
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from pytest_fitcheck._worker import main; main()"
+    "from pytest_fitcheck._worker.serve import main; main()"
 )
 # Its input closes when this process dies, however it dies. Unlike a thread of the worker,
 # it cannot be held up by a kernel that never returns.

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from .._core.device import Device, Hardware
+from .._core.device import Device, Hardware, device_from_json
 from . import host, nvml
 from .catalogue import with_context
 
@@ -46,7 +46,7 @@ def profile(inspect: Inspect) -> Hardware:
                 "torch": build,
             }
         )
-    accelerators = tuple(_refresh(Device.from_json(data), driver) for data in found["devices"])
+    accelerators = tuple(_refresh(device_from_json(data), driver) for data in found["devices"])
     unusable = list(found["unusable"])
     if present and not accelerators and not unusable:
         cause = "torch is a CPU build" if _is_cpu_build(build) else "torch does not find it"

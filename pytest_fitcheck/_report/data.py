@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import json
-from typing import Any
 
-from .run import Case, Run
+from .run import Run
 
 SCHEMA = 1
 
@@ -26,17 +25,13 @@ def as_matrix(run: Run) -> str:
     return json.dumps({"include": [{"card": c, "tests": len(t)} for c, t in lanes.items()]}) + "\n"
 
 
-def healed_fields(case: Case) -> dict[str, Any]:
-    return {name: case["effective"][name] for name in case["changed"]}
-
-
 def as_patches(run: Run) -> str:
     """The healed settings, as the fields to put in each test's mark."""
     import yaml
 
     patches = [
-        {"nodeid": case["nodeid"], "target": case["target"], "fits": healed_fields(case)}
+        {"nodeid": case["nodeid"], "target": case["target"], "fits": case["changes"]}
         for case in run.cases
-        if case["changed"]
+        if case["changes"]
     ]
     return yaml.safe_dump({"schema": SCHEMA, "patches": patches}, sort_keys=False)

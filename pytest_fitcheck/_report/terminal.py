@@ -11,7 +11,6 @@ from .._core.decision import Verdict
 from .._core.device import Device, Hardware, Target
 from .._core.units import format_size
 from .._core.workload import spell
-from .data import healed_fields
 from .run import Case, Run, count
 from .tables import attempt_rows, has_story, matrix_rows, need_of, printable
 from .watching import Watched, watch_lines
@@ -178,8 +177,8 @@ def _details(group: Sequence[Case], width: int, everything: bool) -> Iterator[Li
             parts = textwrap.wrap(row[-1], max(width - len(cells) - 5, 8))
             for number, part in enumerate(parts):
                 yield f"  {'' if number else cells:<{len(cells)}} {part}", None
-    if first["changed"]:
-        yield from _marker(healed_fields(first), width)
+    if first["changes"]:
+        yield from _marker(first["changes"], width)
 
 
 def _marker(fields: dict[str, Any], width: int) -> Iterator[Line]:

@@ -185,7 +185,7 @@ class Hook:
         if self._due(layer):
             self._run(layer, "backward", flatten(gradients))
 
-    def after_backward(self, loss: float | None) -> None:
+    def _after_backward(self, loss: float | None) -> None:
         """Called once a whole backward pass is over."""
         touched, self._touched = self._touched, set()
         for layer in [layer for layer in reversed(self._layers) if layer in touched]:
@@ -194,7 +194,7 @@ class Hook:
                 repeated = self._loss_in_forward and self._condition.quantity == "loss"
                 self._run(layer, "gradients", gradients, loss=None if repeated else loss)
 
-    def problem(self) -> str | None:
+    def _problem(self) -> str | None:
         """A reason for the hook to fail its test."""
         if self.errors:
             return f"{self.name} raised {self.errors} time(s); the first:\n{self.tracebacks[0]}"

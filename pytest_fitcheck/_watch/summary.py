@@ -38,7 +38,7 @@ def problems(watch: Watch) -> list[str]:
     """What fails the test."""
     critical = [alert for alert in watch.alerts if alert.level == "critical"]
     lines = [f"critical at step {a.step} in {a.layer}: {a.message}" for a in critical[:1]]
-    return [*lines, *filter(None, (hook.problem() for hook in watch.hooks))]
+    return [*lines, *filter(None, (hook._problem() for hook in watch.hooks))]
 
 
 def _finite(values: dict[str, Any]) -> dict[str, Any]:

@@ -269,7 +269,7 @@ class Watch:
             finally:
                 depth -= 1
             for hook in self.hooks if not depth else ():  # a reentrant checkpoint nests them
-                hook.after_backward(unscaled if self._clock.scaled else loss_in(tensors))
+                hook._after_backward(unscaled if self._clock.scaled else loss_in(tensors))
 
         self._patches.enter_context(register_optimizer_step_post_hook(advance))
         self._patches.enter_context(mock.patch.object(torch.amp.GradScaler, "scale", note_scaling))

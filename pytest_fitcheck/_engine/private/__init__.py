@@ -11,6 +11,7 @@ from .compiler import (
     mark_dynamic,
     meta_literals,
     uncompiled,
+    visible_allocations,
 )
 from .dispatch import (
     AUTOCAST_KEY,
@@ -44,6 +45,14 @@ from .dispatch import (
     tree_leaves,
     tree_map_only,
 )
+from .kernels import (
+    cpu_flash_attention,
+    efficient_attention,
+    flash_attention,
+    log_softmax_kernel,
+    math_attention,
+    softmax_kernel,
+)
 from .sharding import fake_store, local_part, meta_sharding_patches
 
 __all__ = [
@@ -57,9 +66,12 @@ __all__ = [
     "PassiveMode",
     "backend",
     "before_compiled_call",
+    "cpu_flash_attention",
     "current_graph_task",
     "decomposition",
+    "efficient_attention",
     "fake_store",
+    "flash_attention",
     "graph_breaks_to",
     "has_storage",
     "id_of_storage",
@@ -71,7 +83,9 @@ __all__ = [
     "key_excluded",
     "length_guards",
     "local_part",
+    "log_softmax_kernel",
     "mark_dynamic",
+    "math_attention",
     "meta_literals",
     "meta_sharding_patches",
     "never_compiled",
@@ -86,8 +100,10 @@ __all__ = [
     "sdpa_priority",
     "set_key",
     "shapes_only",
+    "softmax_kernel",
     "storage_id",
     "tree_leaves",
     "tree_map_only",
     "uncompiled",
+    "visible_allocations",
 ]

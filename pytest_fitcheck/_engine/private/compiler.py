@@ -63,25 +63,26 @@ def is_graph_break(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def graph_breaks_to(handler: logging.Handler) -> Iterator[None]:
-    """Also makes inductor's code allocate through the dispatcher, where a tracker sees it."""
     log = logging.getLogger("torch._dynamo.symbolic_convert.__graph_breaks")
     torch._dynamo.utils.graph_break_dup_warning_checker.reset()
     level = log.level
     log.setLevel(logging.DEBUG)
     log.addHandler(handler)
-
-    def allocate(size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty_strided(size, stride, dtype=dtype, device="cpu")
-
     try:
-        with (
-            mock.patch.object(_C._dynamo.guards, "_empty_strided_cpu", allocate),
-            mock.patch.object(log, "propagate", False),
-        ):
+        with mock.patch.object(log, "propagate", False):
             yield
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+
+
+def visible_allocations() -> contextlib.AbstractContextManager[Any]:
+    """Make inductor's code allocate through the dispatcher, where a tracker sees it."""
+
+    def allocate(size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(size, stride, dtype=dtype, device="cpu")
+
+    return mock.patch.object(_C._dynamo.guards, "_empty_strided_cpu", allocate)
 
 
 @dataclass(frozen=True)

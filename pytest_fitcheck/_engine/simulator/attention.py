@@ -118,13 +118,11 @@ def scaled_dot_product(
         raise RuntimeError("No available kernel. Aborting execution.")
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, query.new_zeros(()), query.new_full((), float("-inf")))
-    aten = torch.ops.aten
     if backend == "math":
         options = {"scale": scale, "enable_gqa": enable_gqa}
-        math = aten._scaled_dot_product_attention_math
-        return math(query, key, value, mask, dropout_p, is_causal, **options)[0]
+        return private.math_attention(query, key, value, mask, dropout_p, is_causal, **options)[0]
     if tracer.on_cpu:
-        flash = aten._scaled_dot_product_flash_attention_for_cpu
+        flash = private.cpu_flash_attention
         return flash(query, key, value, dropout_p, is_causal, attn_mask=mask, scale=scale)[0]
     pads = backend == "efficient" and not private.shapes_only()
     if pads and mask is not None and any(s % 8 for s in mask.stride()[:-1]):
@@ -151,12 +149,11 @@ def fused_attention(
 
 def _as_operator(query: Any, key: Any, value: Any, mask: Any) -> torch.Tensor:
     """A graph needs real operators, or it would find the inputs unused and drop them."""
-    aten = torch.ops.aten
     if mask is None:
-        output: torch.Tensor = aten._scaled_dot_product_flash_attention(query, key, value)[0]
+        output: torch.Tensor = private.flash_attention(query, key, value)[0]
     else:
         bias = mask.expand(*query.shape[:3], key.shape[2])
-        output = aten._scaled_dot_product_efficient_attention(query, key, value, bias, True)[0]
+        output = private.efficient_attention(query, key, value, bias, True)[0]
     return output
 
 

@@ -34,9 +34,9 @@ def _softmax(kernel: Any) -> Callable[..., Any]:
 
 
 def _rms_norm(tracer: Tracer, source: torch.Tensor, shape: Any, weight: Any = None, *_: Any) -> Any:
-    """``layer_norm.cpp``: from torch 2.9, CUDA has a fused kernel for matching dtypes."""
-    fused = tracer.cuda_rules and hasattr(aten, "_fused_rms_norm_backward")
-    if fused and not private.shapes_only() and (weight is None or weight.dtype == source.dtype):
+    """``layer_norm.cpp``: CUDA has a fused kernel for matching dtypes."""
+    matching = weight is None or weight.dtype == source.dtype
+    if tracer.cuda_rules and matching and not private.shapes_only():
         return _FusedRmsNorm.apply(source, weight, len(shape))
     return NotImplemented
 
@@ -61,8 +61,8 @@ class _FusedRmsNorm(torch.autograd.Function):
 _RULES: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: scaled_dot_product,
     aten.dropout.default: _dropout,
-    aten.softmax.int: _softmax(aten._softmax),
-    aten.log_softmax.int: _softmax(aten._log_softmax),
+    aten.softmax.int: _softmax(private.softmax_kernel),
+    aten.log_softmax.int: _softmax(private.log_softmax_kernel),
     aten.rms_norm.default: _rms_norm,
 }
 # What these say of a tensor with unknown values: a healthy model has only finite ones.

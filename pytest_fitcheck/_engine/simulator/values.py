@@ -17,7 +17,7 @@ import torch
 
 from ..._core.errors import Undecidable
 from .. import private
-from ..dry_run import BadIndex
+from ..diagnosis import BadIndex
 from ..operators import Layout, OperatorInfo, map_tensors, tensors_in
 
 _MAX_INTEGERS, _MAX_FLOATS = 1 << 20, 1 << 14

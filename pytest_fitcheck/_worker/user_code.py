@@ -6,10 +6,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ._core.project import is_users_module
-from ._core.workload import Workload
-from ._engine.simulator.presence import cuda_present
-from ._probe import wire
+from .._core.project import is_users_module
+from .._core.workload import Workload
+from .._engine.simulator.presence import cuda_present
+from .._probe import wire
 
 _imported_with_cuda: set[bool] = set()
 """The answer that modules got if they asked for a GPU while they were imported."""

@@ -1,13 +1,13 @@
-"""Turning ``seq_len="p95"`` or ``"max"`` into a number. This runs in the worker."""
+"""Turning ``seq_len="p95"`` or ``"max"`` into a number."""
 
 from __future__ import annotations
 
-from ._core.device import Device
-from ._core.errors import InvalidInput, Undecidable
-from ._core.result import DECLARED, Outcome, Result
-from ._core.workload import Workload
-from ._datasets import profile_dataset
-from ._engine import simulated
+from .._core.device import Device
+from .._core.errors import InvalidInput, Undecidable
+from .._core.result import DECLARED, Outcome, Result
+from .._core.workload import Workload
+from .._datasets import profile_dataset
+from .._engine import simulated
 
 
 def dataset_length(workload: Workload, device: Device) -> Result:

@@ -11,13 +11,13 @@ import os
 import sys
 from typing import Any
 
-from ._core.device import Device
-from ._core.errors import one_line
-from ._core.fields import QUANTIZED
-from ._core.result import MEASURED, SIMULATED, Outcome, Result
-from ._core.runtime import with_collectives
-from ._probe import wire
-from ._probe.sources import Sources
+from .._core.device import device_from_json
+from .._core.errors import one_line
+from .._core.fields import QUANTIZED
+from .._core.result import MEASURED, SIMULATED, Outcome, Result
+from .._core.runtime import with_collectives
+from .._probe import wire
+from .._probe.sources import Sources
 
 
 def main() -> None:
@@ -41,14 +41,14 @@ def main() -> None:
 
 def _answer(request: dict[str, Any], sources: Sources) -> dict[str, Any]:
     if request["do"] == "inspect":
-        from ._engine.devices import inspect_devices
+        from .._engine.devices import inspect_devices
 
         return inspect_devices()
     if request["do"] == "import":
         _import_libraries(request["workload"])
         return {}
     if request["do"] == MEASURED and request["workload"]["parallel"]:
-        from ._ranks import run_on_ranks
+        from .ranks import run_on_ranks
 
         reply = run_on_ranks(_answer_on_rank, request)
         if isinstance(reply, dict):
@@ -63,7 +63,7 @@ def _answer_on_rank(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _answer_here(request: dict[str, Any], sources: Sources) -> dict[str, Any]:
-    from ._engine.config import config_files
+    from .._engine.config import config_files
 
     user_code = wire.runs_user_code(request["workload"])
     sources.watch_reads(user_code)
@@ -95,16 +95,16 @@ def _import_libraries(workload: dict[str, Any]) -> None:
 
 
 def _dry_run(request: dict[str, Any]) -> Result:
-    from . import _user_code
-    from ._engine import real, simulated
+    from .._engine import real, simulated
+    from .user_code import decode
 
     how, capacity = request["do"], request["capacity"]
-    device = Device.from_json(request["device"])
+    device = device_from_json(request["device"])
     if request["workload"]["parallel"]:
         device = with_collectives(device)
     try:
         pretend = how != MEASURED and device.kind in ("cuda", "rocm")
-        workload = _user_code.decode(request["workload"], cuda=pretend)
+        workload = decode(request["workload"], cuda=pretend)
     except BaseException as error:  # pytest's skip is not an Exception
         message = f"the worker could not import what the mark names: {one_line(error)}"
         return Result(
@@ -120,7 +120,7 @@ def _dry_run(request: dict[str, Any]) -> Result:
     if how == "predict":
         return simulated.predict_batch(workload, device, capacity, request["budget"])
     if how == "dataset":
-        from ._dataset_length import dataset_length
+        from .dataset_length import dataset_length
 
         return dataset_length(workload, device)
     return simulated.profile(workload, device)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ._core.files import write_atomically
+from .._core.files import write_atomically
 
 Answer = Callable[[dict[str, Any]], dict[str, Any]]
 

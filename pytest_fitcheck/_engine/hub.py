@@ -1,0 +1,87 @@
+"""Asking the Hugging Face Hub for a model's files, and saying why it gave none."""
+
+from __future__ import annotations
+
+import errno
+import re
+import time
+from pathlib import Path
+
+import huggingface_hub
+
+from .._core.error_kinds import causes
+from .._core.errors import Undecidable, one_line
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_REST_SECONDS = 60.0
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR)
+
+_silent_until: dict[str, float] = {}
+
+
+def is_path(model: str) -> bool:
+    return Path(model).expanduser().exists() or not _HUB_ID.fullmatch(model)
+
+
+def require_answer(model: str) -> None:
+    """Ask for a model's config just once, since a download retries for minutes after a refusal.
+
+    After a time-out the Hub is left alone for a while, or every model would wait as long again.
+    """
+    constants = huggingface_hub.constants
+    if time.monotonic() < _silent_until.get(constants.ENDPOINT, 0):
+        raise TimeoutError("the last request timed out")
+    try:
+        url = huggingface_hub.hf_hub_url(model, "config.json")
+        huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception as error:
+        if _timed_out(error):
+            _silent_until[constants.ENDPOINT] = time.monotonic() + _REST_SECONDS
+        raise
+
+
+def cached_config(model: str) -> str | None:
+    found = huggingface_hub.try_to_load_from_cache(model, "config.json")
+    return found if isinstance(found, str) else None
+
+
+def fetch_config(model: str) -> Path:
+    """The local cache comes first."""
+    try:
+        if cached := cached_config(model):
+            return Path(cached)
+        require_answer(model)
+        return Path(huggingface_hub.hf_hub_download(model, "config.json"))
+    except Exception as error:
+        raise Undecidable(hub_trouble(model, error), transient=True) from error
+
+
+def revision_file(model: str) -> str:
+    """The file in the local cache that changes when a newer revision is downloaded."""
+    repository = f"models--{model.replace('/', '--')}"
+    return str(Path(huggingface_hub.constants.HF_HUB_CACHE, repository, "refs", "main"))
+
+
+def hub_trouble(model: str, error: BaseException) -> str:
+    chain = list(causes(error))
+    kinds = {base.__name__ for link in chain for base in type(link).__mro__}
+    statuses = {getattr(getattr(link, "response", None), "status_code", None) for link in chain}
+    if "GatedRepoError" in kinds:
+        return f"{model} is gated: accept its terms on the Hub and set HF_TOKEN"
+    if 429 in statuses:
+        return f"the Hub is rate-limiting requests, and {model} is not in the local cache"
+    if "RepositoryNotFoundError" in kinds or statuses & {401, 404}:
+        return f"{model} was not found: it is no folder, and no model on the Hub that you can see"
+    if 403 in statuses:
+        return f"the Hub refused access to {model} (403)"
+    if huggingface_hub.constants.HF_HUB_OFFLINE:
+        return f"{model} is not in the local cache, and offline mode is on"
+    if _timed_out(error):
+        return f"the Hub did not answer in time (HF_HUB_ETAG_TIMEOUT), and {model} is not cached"
+    if disk := next((link for link in chain if getattr(link, "errno", None) in _DISK_FAULTS), None):
+        return f"{model} cannot be saved in the Hub's local cache ({one_line(disk, 150)})"
+    return f"the Hub is unreachable, and {model} is not cached ({one_line(chain[-1], 100)})"
+
+
+def _timed_out(error: BaseException) -> bool:
+    return any("Timeout" in type(link).__name__ for link in causes(error))

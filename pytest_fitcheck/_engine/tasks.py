@@ -1,0 +1,58 @@
+"""The transformers class and the task that go with a config."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import transformers
+from transformers.models.auto import modeling_auto
+
+from .._core.errors import InvalidInput, Undecidable
+from .._core.fields import TASKS
+
+_MAPPINGS = {
+    "seq2seq": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM",
+    "speech-seq2seq": "MODEL_FOR_SPEECH_SEQ_2_SEQ",
+    "feature-extraction": "MODEL",
+}
+
+
+def offered_classes(config: Any) -> dict[str, tuple[str, ...]]:
+    """The names of transformers' classes for this type of model, by task."""
+    return {task: names for task in TASKS if (names := _class_names(task, config))}
+
+
+def model_class(config: Any, task: str | None) -> tuple[Any, str]:
+    """The transformers class for ``task``, or for the config's own architecture, and its task."""
+    offered = offered_classes(config)
+    named = next(iter(config.architectures or ()), "")
+    if task is None:
+        task = next((name for name, classes in offered.items() if named in classes), None)
+    if task is None:
+        if hasattr(transformers, named):  # a head that no task covers
+            return getattr(transformers, named), "feature-extraction"
+        task = next((name for name in offered if _suits(name, config)), None)
+    if task is None or task not in offered:
+        return _registered_class(config, task, list(offered))
+    return getattr(transformers, named if named in offered[task] else offered[task][0]), task
+
+
+def _class_names(task: str, config: Any) -> tuple[str, ...]:
+    stem = _MAPPINGS.get(task) or f"MODEL_FOR_{task.upper().replace('-', '_')}"
+    names = getattr(modeling_auto, f"{stem}_MAPPING_NAMES").get(config.model_type, ())
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _suits(task: str, config: Any) -> bool:
+    return not (task == "masked-lm" and getattr(config, "is_decoder", False))
+
+
+def _registered_class(config: Any, task: str | None, offered: list[str]) -> tuple[Any, str]:
+    """A class that the user has registered with one of transformers' auto classes."""
+    for name in [task] if task else TASKS:
+        mapping = getattr(transformers, TASKS[name])._model_mapping
+        if type(config) in mapping:
+            return mapping[type(config)], name
+    if offered:
+        raise InvalidInput(f"{config.model_type} has no task {task!r}; it has {', '.join(offered)}")
+    raise Undecidable(f"transformers has no model class for {type(config).__name__}")
