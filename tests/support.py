@@ -1,7 +1,10 @@
 """Model shapes, and dry runs in the test's own process."""
 
 import json
+import sys
 import uuid
+
+import pytest
 
 from pytest_fitcheck._core.units import GIB
 from pytest_fitcheck._profiles.catalogue import catalogue
@@ -29,6 +32,7 @@ LLAMA_8B = {
     "max_position_embeddings": 131072,
     "torch_dtype": "bfloat16",
 }
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
 DEVICES = {**catalogue(), "cpu": profile_cpu()}
 
 

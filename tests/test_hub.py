@@ -1,7 +1,11 @@
 """A Hub that will not answer, played by a server on loopback."""
 
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from support import TINY_LLAMA
 
 from pytest_fitcheck import Workload, check
 
@@ -10,11 +14,21 @@ ANSWERS = {"gated": (403, "GatedRepo"), "missing": (404, "RepoNotFound"), "busy"
 
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        status, code = next((a for name, a in ANSWERS.items() if name in self.path), (404, ""))
+        name = self.path.split("/")[2]
+        self.server.asked.append(name)
+        if name.startswith("silent"):
+            self.server.closing.wait()
+            return
+        status, code = ANSWERS.get(name, (200, ""))
+        body = json.dumps(TINY_LLAMA).encode()[: 40 if name == "truncated" else None]
         self.send_response(status)
         self.send_header("X-Error-Code", code)
-        self.send_header("Content-Length", "0")
+        self.send_header("X-Repo-Commit", "0" * 40)
+        self.send_header("ETag", name)
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
 
     do_GET = do_HEAD
 
@@ -22,15 +36,36 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
-def test_each_refusal_is_unknown_with_its_own_message(monkeypatch, tmp_path):
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.asked, server.closing = [], threading.Event()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-        decisions = [check(Workload(f"org/{name}"), target="t4", timeout=20) for name in ANSWERS]
+        monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "2")
+        yield server
+        server.closing.set()
         server.shutdown()
-    assert [decision.verdict for decision in decisions] == ["unknown"] * 3
-    for decision, words in zip(
-        decisions, ["is gated", "was not found", "rate-limiting"], strict=True
-    ):
-        assert words in decision.reason
+
+
+def decide(name):
+    return check(Workload(f"org/{name}"), target="t4", timeout=60)
+
+
+def test_each_fault_is_unknown_with_its_own_message(hub, tmp_path):
+    assert decide("good").verdict == "fits"
+    (tmp_path / "models--org--unsaved").touch()
+    for name, words in {
+        "gated": "is gated",
+        "missing": "was not found",
+        "busy": "rate-limiting",
+        "truncated": "config.json is not valid JSON",
+        "unsaved": "cannot be saved in the Hub's local cache",
+        "silent": "did not answer in time",
+        "silent-too": "did not answer in time",
+    }.items():
+        decision = decide(name)
+        assert (decision.verdict, words in decision.reason) == ("unknown", True), decision.reason
+    assert [hub.asked.count(name) for name in ("busy", "silent", "silent-too")] == [1, 1, 0]
+    assert decide("good").verdict == "fits"

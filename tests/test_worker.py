@@ -7,8 +7,7 @@ import time
 
 import psutil
 import pytest
-
-posix = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+from support import posix
 
 
 @posix

@@ -7,6 +7,9 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+LARGEST_SIZE = 2**63 - 1
+"""Of a tensor's dimension, and of its storage in bytes."""
+
 
 class FitcheckError(Exception):
     """Base of the errors that fitcheck raises on purpose.
@@ -68,4 +71,6 @@ def require_count(name: str, value: Any) -> int:
     """``value`` as an int. numpy's integers pass, and booleans do not."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
         raise InvalidInput(f"{name} must be a whole number of at least 1, not {value!r}")
+    if operator.index(value) > LARGEST_SIZE:
+        raise InvalidInput(f"{name} is over {LARGEST_SIZE:,}, the largest size that torch takes")
     return operator.index(value)

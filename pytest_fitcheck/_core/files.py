@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -24,6 +25,8 @@ def write_atomically(path: Path, content: str | bytes, *, durable: bool = True) 
             stream.flush()
             if durable:
                 os.fsync(stream.fileno())
+        with contextlib.suppress(OSError):  # the file is new, or its system has no modes
+            draft.chmod(path.stat().st_mode)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from decimal import Decimal
 
-from .errors import InvalidInput, nearest
+from .errors import LARGEST_SIZE, InvalidInput, nearest
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 
-_BINARY = {"TiB": TIB, "GiB": GIB, "MiB": MIB, "KiB": KIB}
+_BINARY = {"EiB": TIB << 20, "PiB": TIB << 10, "TiB": TIB, "GiB": GIB, "MiB": MIB, "KiB": KIB}
 _UNITS = {**_BINARY, "TB": 10**12, "GB": 10**9, "MB": 10**6, "kB": 10**3, "B": 1}
 _SPELLING = {name.lower(): name for name in _UNITS}
 _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*([A-Za-z]*)\s*")
@@ -25,12 +25,15 @@ def parse_size(value: object) -> int:
         raise InvalidInput(f"{value!r} is not a size; write a number and a unit, as in '12GiB'")
     number, unit = match.groups()
     if unit and unit.lower() not in _SPELLING:
-        close = nearest(unit + "ib" if len(unit) == 1 else unit, _SPELLING)
+        usual = [name for name in _SPELLING if _UNITS[_SPELLING[name]] <= TIB]
+        close = nearest(unit + "ib" if len(unit) == 1 else unit, usual)
         better = _SPELLING[close[0]] if close else "GiB"
         raise InvalidInput(f"unknown unit in size {value!r}; did you mean '{number}{better}'?")
     size = int(Decimal(number) * _UNITS[_SPELLING[unit.lower() or "b"]])
     if size <= 0:
         raise InvalidInput(f"size {value!r} must be more than zero")
+    if size > LARGEST_SIZE:
+        raise InvalidInput(f"a size can be at most {format_size(LARGEST_SIZE)}")
     if not unit and size < KIB:
         raise InvalidInput(f"size {value!r} has no unit; did you mean '{number}GiB'?")
     return size

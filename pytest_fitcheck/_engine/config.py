@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import transformers
 
 from .._core.errors import InvalidInput, Undecidable, one_line
-from .._core.fields import precision_name
+from .._core.fields import is_config, precision_name
 from .hub import cached_config, fetch_config, is_path, revision_file
 
 _TOKENIZER_FILES = (
@@ -23,15 +24,15 @@ _TOKENIZER_FILES = (
     "merges.txt",
 )
 _MAX_LAYERS = 4096
+_LAYER_COUNT = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depths?")
 
 
 def load_config(model: Any) -> Any:
     """A private copy of the config. Nothing but ``config.json`` is downloaded."""
-    config = _read(model, _config_file(model)) if isinstance(model, str) else copy.deepcopy(model)
-    layers = getattr(text_config(config), "num_hidden_layers", 0)
-    if isinstance(layers, int) and layers > _MAX_LAYERS:
-        raise Undecidable(f"{layers:,} layers are over the {_MAX_LAYERS:,} that fitcheck builds")
-    return config
+    if isinstance(model, str):
+        return _read(model, _config_file(model))
+    _require_buildable(vars(model))
+    return copy.deepcopy(model)
 
 
 def text_config(config: Any) -> Any:
@@ -68,6 +69,19 @@ def stored_quantization(config: Any) -> dict[str, Any]:
     return dict(found if isinstance(found, dict) else found.to_dict())
 
 
+def _require_buildable(settings: dict[Any, Any]) -> None:
+    for name, value in settings.items():
+        if isinstance(value, dict) or is_config(value):
+            _require_buildable(value if isinstance(value, dict) else vars(value))
+        elif _LAYER_COUNT.fullmatch(str(name)):
+            counts = value if isinstance(value, list | tuple) else [value]
+            layers = sum(count for count in counts if isinstance(count, int))
+            if layers > _MAX_LAYERS:
+                raise Undecidable(
+                    f"{name} makes {layers:,} layers, over the {_MAX_LAYERS:,} that fitcheck builds"
+                )
+
+
 def _local_file(model: str) -> Path:
     path = Path(model).expanduser().absolute()
     return path if path.is_file() else path / "config.json"
@@ -85,7 +99,7 @@ def _read(model: str, file: Path) -> Any:
     def refuse(problem: str) -> Exception:
         if is_path(model):
             return InvalidInput(f"{file} {problem}")
-        return Undecidable(f"the config.json of {model} {problem}", transient=True)
+        return Undecidable(f"{model}'s cached {file} {problem}", transient=True)
 
     try:
         values = json.loads(file.read_bytes())
@@ -93,6 +107,7 @@ def _read(model: str, file: Path) -> Any:
         raise refuse(f"is not valid JSON: {error}") from error
     if not isinstance(values, dict) or not isinstance(values.get("model_type"), str):
         raise refuse("has no model_type")
+    _require_buildable(values)  # some config classes make a list with an entry for each layer
     kind = values["model_type"]
     if kind not in transformers.CONFIG_MAPPING:
         if "auto_map" in values:

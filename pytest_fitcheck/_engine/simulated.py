@@ -6,10 +6,12 @@ import contextlib
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .._core.device import Device
+from .._core.errors import LARGEST_SIZE
 from .._core.replay import replay
 from .._core.result import SIMULATED, Memory, Outcome, Result
 from .._core.runtime import NCCL_BYTES, Runtime, runtime_for
@@ -32,6 +34,9 @@ _PRIME = 101
 _KEPT_EVENTS = 2_000_000
 # A program that raises one of these on a guessed value has said that the value cannot occur.
 _OBJECTIONS = (AssertionError, ValueError, FloatingPointError)
+_SIZE_OVERFLOW = re.compile(
+    r"(size|stride) calculation overflowed|numel: integer .* overflow", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,8 @@ class _Traced:
     guesses: dict[str, int]
     choices: dict[Choice, object]
     ruled_out: bool = False
+    cut_short: bool = False
+    """It ends in a tensor that is too large for torch to describe."""
 
 
 _traces: dict[tuple[str, str], list[list[_Traced]]] = {}
@@ -61,6 +68,8 @@ def simulate(workload: Workload, device: Device, capacity: int | None, identity:
     runtime = runtime_for(device, os.environ)
     memories = [replay(run.trace, runtime, capacity, SIMULATED) for run in completed]
     memory = max(memories, key=lambda candidate: candidate.required_bytes)
+    if any(run.cut_short for run in completed):
+        memory = Memory(source=SIMULATED, required_bytes=LARGEST_SIZE, at_least=True)
     places = ", ".join(list(dict.fromkeys(place for run in runs for place in run.guesses))[:3])
     notes = [*completed[0].result.notes, *runtime.notes]
     if workload.parallel and device.kind != "cpu":
@@ -156,14 +165,17 @@ def _traces_for(workload: Workload, device: Device, identity: str) -> list[_Trac
 def _trace(workload: Workload, device: Device, *, generous: bool) -> _Traced:
     tracer = Tracer(device, generous=generous)
     run = DryRun(workload, SimulatedSite(tracer))
-    ruled_out = False
+    ruled_out = cut_short = False
     try:
         with simulating(tracer, compiles=bool(workload.compile)), fake_cluster(workload):
             run.run(tracer.mark_last_step, functools.partial(generation.generate, tracer))
         result = run.result(Outcome.OK, notes=tracer.notes)
     except BaseException as error:
-        result = run.failure(error)
+        cut_short = isinstance(error, RuntimeError) and bool(_SIZE_OVERFLOW.search(str(error)))
+        if cut_short:
+            tracer.allocate(LARGEST_SIZE)
+        result = run.result(Outcome.OK) if cut_short else run.failure(error)
         ruled_out = isinstance(error, _OBJECTIONS)
     if "compute_dtype" in result.defaults:
         tracer.choose(default_compute_dtype)
-    return _Traced(result, tracer.finish(), tracer.guesses, tracer.choices, ruled_out)
+    return _Traced(result, tracer.finish(), tracer.guesses, tracer.choices, ruled_out, cut_short)

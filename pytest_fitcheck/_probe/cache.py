@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -85,12 +86,13 @@ class Cache:
                 )
 
     @contextlib.contextmanager
-    def turn(self, key: str, tick: Callable[[], None]) -> Iterator[None]:
-        """Wait while another process works out the same entry."""
+    def turn(self, key: str, patience: float, tick: Callable[[], None]) -> Iterator[None]:
+        """Wait while another process works out the same entry. It may have been suspended."""
         import filelock
 
+        deadline = time.monotonic() + patience
         with contextlib.ExitStack() as stack:
-            while self._folder is not None:
+            while self._folder is not None and time.monotonic() < deadline:
                 try:
                     self._folder.mkdir(parents=True, exist_ok=True)
                     stack.enter_context(

@@ -130,7 +130,7 @@ class Prober:
             worker = self._card_worker if on_card else self._host_worker
             try:
                 full = {**request, "device": device, **prepare()}
-                with (self._run_cache or self._cache).turn(key, tick):
+                with (self._run_cache or self._cache).turn(key, self._timeout, tick):
                     result = self._stored(key) or self._ask(worker, key, full, tick)
             finally:
                 self._progress(None, 0)

@@ -10,8 +10,11 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from ..._core.errors import Undecidable
 from ..._core.workload import Workload
 from .. import private
+
+_MAX_RANKS = 65_536
 
 
 @contextlib.contextmanager
@@ -20,6 +23,10 @@ def fake_cluster(workload: Workload) -> Iterator[None]:
     if not workload.parallel:
         yield
         return
+    if (workload.gpus or 1) > _MAX_RANKS:
+        raise Undecidable(
+            f"gpus={workload.gpus} is over the {_MAX_RANKS:,} ranks that are simulated"
+        )
     # FSDP and device meshes ask ``torch.<device type>`` for streams. The CPU's do nothing.
     handle = SimpleNamespace(**{**vars(torch.cpu), "is_initialized": lambda: True})
     with contextlib.ExitStack() as stack:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,10 +26,10 @@ def generate(tracer: Tracer, model: nn.Module, batch: Any, new_tokens: int) -> N
     """
     decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     if new_tokens <= _TRACED_IN_FULL or not (decoder or "input_ids" in batch):
-        steps.generate(model, batch, new_tokens)
+        _decode(model, batch, new_tokens)
         return
     tracer.note(f"decoding is traced at {_STAGES + 1} lengths, so the reserved peak is approximate")
-    steps.generate(model, batch, _STEPS_PER_STAGE)
+    _decode(model, batch, _STEPS_PER_STAGE)
     for stage in range(1, _STAGES + 1):
         done = new_tokens * stage // _STAGES - _STEPS_PER_STAGE
         with tracer.paused():
@@ -36,18 +37,32 @@ def generate(tracer: Tracer, model: nn.Module, batch: Any, new_tokens: int) -> N
         _trace_after_prompt(tracer, model, longer)
 
 
+class _Overrun(Exception):
+    """The stopping test of a huge batch is too large to compute, and a guess may never end it."""
+
+
+def _decode(
+    model: nn.Module, batch: Any, count: int, on_second: Callable[[], None] = lambda: None
+) -> None:
+    tokens = itertools.count(1)
+
+    def on_token(ids: Any, scores: Any) -> Any:
+        number = next(tokens)
+        if number > count:
+            raise _Overrun
+        if number == 2:
+            on_second()
+        return scores
+
+    with contextlib.suppress(_Overrun):
+        steps.generate(model, batch, count, logits_processor=[on_token])
+
+
 def _trace_after_prompt(tracer: Tracer, model: nn.Module, batch: Any) -> None:
     """Counting starts one token late, when the prompt's logits are gone and a window is trimmed."""
-    tokens = itertools.count(1)
     with contextlib.ExitStack() as uncounted:
         uncounted.enter_context(tracer.paused(keep_survivors=True))
-
-        def on_token(ids: Any, scores: Any) -> Any:
-            if next(tokens) == 2:
-                uncounted.close()
-            return scores
-
-        steps.generate(model, batch, _STEPS_PER_STAGE, logits_processor=[on_token])
+        _decode(model, batch, _STEPS_PER_STAGE, uncounted.close)
 
 
 def _continued(batch: Any, done: int, decoder: bool) -> dict[str, Any]:
