@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -29,6 +30,16 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama_8b(tmp_path_factory):
     return write_config(tmp_path_factory.mktemp("llama-8b"), LLAMA_8B)
+
+
+@pytest.fixture
+def pytester(pytester, monkeypatch):
+    """Runs get these plugins only if a test takes the variable away."""
+    neighbours = ("asyncio", "pytest_cov", "randomly", "rerunfailures")
+    monkeypatch.setenv("PYTEST_ADDOPTS", " ".join(f"-pno:{name}" for name in neighbours))
+    gc.collect()
+    gc.freeze()  # each run collects several times, and need not walk the libraries
+    return pytester
 
 
 class Run:

@@ -1,10 +1,12 @@
 """Model shapes, and dry runs in the test's own process."""
 
+import importlib.metadata
 import json
 import sys
 import uuid
 
 import pytest
+from packaging.version import Version
 
 from pytest_fitcheck._core.units import GIB
 from pytest_fitcheck._profiles.catalogue import catalogue
@@ -34,6 +36,10 @@ LLAMA_8B = {
 }
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
 DEVICES = {**catalogue(), "cpu": profile_cpu()}
+
+
+def older(package, release):
+    return Version(importlib.metadata.version(package)) < Version(release)
 
 
 def write_config(folder, values):

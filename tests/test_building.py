@@ -3,9 +3,9 @@
 import pytest
 import torch
 import transformers
-from support import TINY_LLAMA, measure, peak, simulate
+from support import TINY_LLAMA, measure, older, peak, simulate
 
-from pytest_fitcheck import Workload, load
+from pytest_fitcheck import Workload, check, load
 
 CONFIGS = {
     "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig.from_dict(TINY_LLAMA)),
@@ -22,7 +22,10 @@ CONFIGS = {
 
 def structure(model):
     modules = [(name, type(module)) for name, module in model.named_modules()]
-    return modules, [(n, p.shape, p.dtype, p.requires_grad) for n, p in model.named_parameters()]
+    return modules, [
+        (name, weight.shape, weight.dtype, model.training and weight.requires_grad)
+        for name, weight in model.named_parameters()
+    ]
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -85,4 +88,7 @@ def test_a_plain_module_takes_every_field(fields):
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw_fused", "adamw_8bit", "adafactor", "sgd"])
 def test_each_optimizer_is_simulated_as_it_runs(tiny, optimizer):
     workload = Workload(tiny, mode="train", optimizer=optimizer, seq_len=8)
+    if optimizer == "adamw_8bit" and older("bitsandbytes", "0.50"):
+        assert check(workload, target="cpu").verdict == "unsupported"
+        return
     assert peak(simulate(workload, "cpu")) == pytest.approx(peak(measure(workload)), rel=0.01)

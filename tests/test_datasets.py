@@ -221,7 +221,7 @@ def test_a_folder_without_a_template_counts_special_tokens(profile, tmp_path):
     tokenizer.save_pretrained(tmp_path / "model")
     found = profile("a.jsonl", jsonl({"messages": TURNS}), tokenizer=tmp_path / "model")
     assert found.max_tokens == len(tokenizer.encode("abcd\n\nefghijkl"))
-    with_bos = transformers.AutoTokenizer.from_pretrained(PLAIN_MODEL, add_bos_token=True)
+    with_bos = transformers.GPT2Tokenizer.from_pretrained(PLAIN_MODEL, add_bos_token=True)
     assert profile("a.txt", "Hello world", tokenizer=with_bos).max_tokens == 3
 
 

@@ -117,7 +117,7 @@ def test_a_healed_step_gives_the_same_gradients_on_unequal_padding(name):
         torch.manual_seed(1)
         net = fit.load()
         for part, weight in fit.split(batch):
-            (net(**part, use_cache=False).loss * weigh(weight)).backward()
+            (net(**part).loss * weigh(weight)).backward()
         return torch.cat([p.grad.flatten() for p in net.parameters() if p.grad is not None])
 
     whole, fit = gradients(Fit(workload)), Fit(healed.effective)

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from support import DEVICES, peak, simulate
+from support import DEVICES, older, peak, simulate
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -128,6 +128,7 @@ def test_optimizers_hold_so_many_copies_of_the_weights(optimizer, copies):
 
 
 @pytest.mark.parametrize(("rows", "dequantized"), [(4, False), (2048, True)])
+@pytest.mark.skipif(older("bitsandbytes", "0.50"), reason="it dequantizes in plain sight")
 def test_a_4_bit_product_dequantizes_for_many_rows(rows, dequantized):
     fields = {"precision": "nf4", "compute_dtype": "fp32", "batch_size": rows}
     memory = simulate(Workload(square, inputs=one_row, **fields)).memory
@@ -138,5 +139,6 @@ def test_a_4_bit_product_dequantizes_for_many_rows(rows, dequantized):
 def test_flash_attention_needs_no_package_and_keeps_no_scores(tiny):
     workload = Workload(tiny, mode="train", precision="bf16", seq_len=2048)
     flash = simulate(workload.replace(attention="flash_attention_2"))
-    assert peak(flash) == pytest.approx(peak(simulate(workload)), rel=0.01)
+    if not older("transformers", "5"):  # before, SDPA gets a mask whenever there is no cache
+        assert peak(flash) == pytest.approx(peak(simulate(workload)), rel=0.01)
     assert peak(flash) < peak(simulate(workload.replace(attention="eager"))) / 2

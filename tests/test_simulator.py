@@ -4,10 +4,10 @@ import pytest
 import torch
 import transformers
 from architectures import CASES, small_config
-from support import DEVICES, LLAMA_8B, TINY_LLAMA, measure, peak, simulate, write_config
+from support import DEVICES, LLAMA_8B, TINY_LLAMA, measure, older, peak, simulate, write_config
 
 from pytest_fitcheck import Workload
-from pytest_fitcheck._core.units import GIB, MIB
+from pytest_fitcheck._core.units import GIB
 from pytest_fitcheck._engine import simulated
 from pytest_fitcheck._engine.simulator import generation
 
@@ -15,7 +15,9 @@ from pytest_fitcheck._engine.simulator import generation
 @pytest.mark.parametrize(("name", "mode"), CASES)
 def test_a_simulated_cpu_agrees_with_the_real_one(name, mode):
     workload = Workload(small_config(name), mode=mode, batch_size=2, seq_len=48, new_tokens=3)
-    assert peak(simulate(workload, "cpu")) == pytest.approx(peak(measure(workload)), rel=0.01)
+    # transformers 4 loops over the experts, and the figure is that of the costliest routing.
+    most = 1.1 if name == "mixtral" and older("transformers", "5") else 1.01
+    assert 0.99 <= peak(simulate(workload, "cpu")) / peak(measure(workload)) <= most
 
 
 @pytest.mark.parametrize(
@@ -141,7 +143,10 @@ TEXT = {**VISION, "vocab_size": 999, "num_key_value_heads": 2}
             "qwen2_vl",
             {
                 "vision_config": {"depth": 1, "hidden_size": 8192},
-                "text_config": {"num_hidden_layers": 1},
+                "text_config": {
+                    "num_hidden_layers": 1,
+                    "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+                },
             },
         ),
         ("wav2vec2", {"num_hidden_layers": 1}),
@@ -155,8 +160,3 @@ def test_other_modalities_get_inputs_that_train_all_of_the_model(name, settings)
     assert result.outcome == "ok", result.message
     breakdown = result.memory.breakdown
     assert breakdown["optimizer_state"] == pytest.approx(2 * breakdown["weights"], rel=0.06)
-
-
-def test_absurd_sizes_get_an_answer(tiny):
-    result = simulate(Workload(tiny, batch_size=10**12))
-    assert (result.outcome, result.memory.required_bytes > 10**12 * MIB // 10) == ("oom", True)

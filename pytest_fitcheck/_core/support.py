@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from packaging.version import Version
+
 from .device import Device, Target
 from .errors import Unsupported
 from .fields import QUANTIZED
@@ -51,6 +53,8 @@ def require_support(workload: Workload, target: Target, versions: Mapping[str, s
             raise Unsupported("bitsandbytes has no 8-bit optimizers for mps")
         if cause := _no_bitsandbytes(device, versions):
             raise Unsupported(f"adamw_8bit {cause}")
+        if device.kind == "cpu" and Version(versions["bitsandbytes"] or "0") < Version("0.50"):
+            raise Unsupported("adamw_8bit on a CPU needs bitsandbytes 0.50 or newer")
     if workload.attention == "flash_attention_2" and (cause := _no_flash(target, versions)):
         raise Unsupported(f"flash_attention_2 {cause}", fix={"attention": "sdpa"})
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-PHASES = ("load", "forward", "backward", "optimizer")
 WEIGHTS, GRADIENTS, OPTIMIZER_STATE = "weights", "gradients", "optimizer_state"
 ACTIVATIONS, KV_CACHE, TEMPORARIES = "activations", "kv_cache", "temporaries"
 CATEGORIES = (WEIGHTS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, KV_CACHE, TEMPORARIES)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +36,7 @@ from .model_profile import (
     profile_modules,
     unwrapped,
 )
-from .precision import autocast_forward, torch_dtype, weight_dtype
+from .precision import autocast_forward, keep_in_fp32, torch_dtype, weight_dtype
 from .quantize import quantization_config, quantize
 from .site import Site
 from .tasks import model_class, offered_classes
@@ -251,13 +250,9 @@ def outline(
     with site.outline():
         model: nn.Module = cls._from_config(config, dtype=dtype, **options)
         # PreTrainedModel._get_dtype_plan
-        kept = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+        keep_in_fp32(model, getattr(model, "_keep_in_fp32_modules_strict", None))
         if dtype == torch.float16:
-            kept += getattr(model, "_keep_in_fp32_modules", None) or ()
-        pattern = "|".join(name.replace("*", ".*") for name in kept)
-        for name, parameter in model.named_parameters():
-            if kept and re.search(pattern, name):
-                parameter.data = parameter.data.float()
+            keep_in_fp32(model, getattr(model, "_keep_in_fp32_modules", None))
     return model
 
 

@@ -104,7 +104,7 @@ def _split_tensors(model: Any, mesh: Any, keep_logits_sharded: bool) -> None:
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
     tied = head is not None and head.weight is table.weight
     for name, module in list(model.named_modules()):
-        style = next((s for pattern, s in model.tp_plan.items() if fnmatchcase(name, pattern)), "")
+        style = _style_of(name, model.tp_plan)
         if module is head and keep_logits_sharded:
             parallelize_module(module, mesh, ColwiseParallel(use_local_output=False))
         elif tied and module in (head, table):
@@ -118,6 +118,15 @@ def _split_tensors(model: Any, mesh: Any, keep_logits_sharded: bool) -> None:
             raise Undecidable(f"the tensor-parallel style {style!r} of {name} is not modelled")
     if tied:
         head.weight = table.weight
+
+
+def _style_of(name: str, plan: Mapping[str, str]) -> str:
+    """transformers 4's plans leave out the norms that follow a split projection."""
+    style = next((style for pattern, style in plan.items() if fnmatchcase(name, pattern)), "")
+    if not style and name.endswith((".q_norm", ".k_norm")):
+        split = _style_of(name.removesuffix("norm") + "proj", plan) == "colwise"
+        return _UNSHARDED if split else ""
+    return style
 
 
 def _summed(group: Any, gradient: Any) -> Any:

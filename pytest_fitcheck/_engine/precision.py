@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import re
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,6 +26,14 @@ def torch_dtype(name: str | None) -> torch.dtype:
 def weight_dtype(workload: Workload) -> torch.dtype:
     """The dtype of the weights that are not quantized."""
     return torch_dtype("fp32" if workload.precision in MIXED else arithmetic(workload))
+
+
+def keep_in_fp32(model: nn.Module, patterns: Iterable[str] | None) -> None:
+    """Widen the parameters that one of transformers' lists of module names picks."""
+    pattern = "|".join(name.replace("*", ".*") for name in patterns or ())
+    for name, parameter in model.named_parameters():
+        if pattern and re.search(pattern, name):
+            parameter.data = parameter.data.float()
 
 
 def autocast_forward(model: nn.Module, device_type: str, dtype: torch.dtype) -> None:

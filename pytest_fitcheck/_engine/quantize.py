@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from .._core.fields import TORCH_DTYPES
 from .._core.workload import Workload
 from .libraries import require
+from .precision import keep_in_fp32
 from .site import Site
 
 
@@ -74,6 +75,8 @@ def _replace_layers(model: Any, settings: Any) -> Any:
             settings, pre_quantized=False
         )
         kept = list(getattr(model, "_keep_in_fp32_modules", None) or ())
+        if getattr(quantizer, "use_keep_in_fp32_modules", False):  # transformers 4
+            keep_in_fp32(model, kept)
         quantizer.preprocess_model(model=model, device_map=None, keep_in_fp32_modules=kept)
         model.hf_quantizer = quantizer
         return lambda: quantizer.postprocess_model(model)

@@ -16,12 +16,12 @@ from .containment import Containment
 from .gatekeeper import Gatekeeper
 from .gauge import Gauge
 from .metering import Metering
+from .neighbours import LastFailed, TimeoutWatcher
 from .progress import ProgressLine
 from .reporter import Reporter
 from .requirement import Requirement
 from .settings import read_settings
 from .state import CHECKER
-from .timeouts import TimeoutWatcher
 
 
 def activate(config: pytest.Config) -> None:
@@ -54,6 +54,7 @@ def activate(config: pytest.Config) -> None:
     parts += [settings.lane] if settings.lane else []
     parts.append(_Remote(checker) if worker else Reporter(settings, checker))
     parts += [] if worker else [_HostFolder(config)]
+    parts += [LastFailed(config.cache)] if getattr(config, "cache", None) and not worker else []
     for part in parts:
         config.pluginmanager.register(part, f"fitcheck-{type(part).__name__.strip('_').lower()}")
 

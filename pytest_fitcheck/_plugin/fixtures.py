@@ -11,6 +11,7 @@ from .._core.errors import FitcheckError
 from .._core.workload import Workload, open_sizes
 from .._fit import Fit
 from .marker import read_marks
+from .neighbours import excuse_from_health_check
 from .state import CHECKER, FIT, RULING
 
 
@@ -23,6 +24,7 @@ def make_fit(request: pytest.FixtureRequest) -> Fit:
         known = ruling.deciding.effective  # spares the test from reading the config again
         fit = Fit(ruling.effective, devices=ruling.devices, changes=ruling.changes, known=known)
     item.stash[FIT] = fit
+    excuse_from_health_check(item)
     if isinstance(request.instance, unittest.TestCase) and not hasattr(
         type(request.instance), "fit"
     ):

@@ -13,10 +13,10 @@ from .._core.errors import WaitExpired
 from .._core.workload import spell, training
 from .._fit import ASSIGNED, fields_read
 from .marker import pass_to_arguments, variant, wide_fields
+from .neighbours import clock_stopped
 from .ruling import Ruling, rule_on
 from .settings import Settings
 from .state import FIT, HALT, RULING, halt, record_of
-from .timeouts import clock_stopped
 
 
 class Gatekeeper:

@@ -14,9 +14,9 @@ from .._core.sharing import Claim
 from .._probe.ledger import Ledger
 from .._probe.prober import Progress
 from .gauge import Gauge
+from .neighbours import clock_stopped
 from .settings import Settings
 from .state import RULING, halt
-from .timeouts import clock_stopped
 
 
 class Scheduler:

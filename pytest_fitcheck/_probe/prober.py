@@ -26,7 +26,7 @@ Prepare = Callable[[], Mapping[str, Any]]
 
 _START_SECONDS = 300.0  # importing torch from a cold network drive is no fault of a dry run
 _RAM_MARGIN = 256 * MIB
-_NO_CARDS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+_NO_CARDS = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}  # Windows drops ""
 
 
 def host_worker(threads: int | None = None) -> Worker:

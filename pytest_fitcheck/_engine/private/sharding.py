@@ -27,7 +27,10 @@ def meta_sharding_patches() -> list[tuple[Any, str, Any]]:
     entry = importlib.import_module(f"{package}._fully_shard")
     parameter = importlib.import_module(f"{package}._fsdp_param")
     ddp = importlib.import_module("torch.nn.parallel.distributed")
+    collectives = importlib.import_module(f"{package}._fsdp_collectives")
+    newer = [(collectives, "record_grad_output_stream", lambda *args: None)]  # a no-op on CUDA
     return [
+        *(patch for patch in newer if hasattr(*patch[:2])),
         (group, "_validate_no_meta_params", lambda self: None),
         (entry, "_get_device_from_mesh", lambda mesh: torch.device("meta")),
         (parameter, "_chunk_with_empty", _first_chunk),
