@@ -92,7 +92,7 @@ class Checker:
         ]
         return same if len(same) >= count else cards
 
-    def local_target(self, wanted: str | None = "any") -> Target:
+    def local_target(self, wanted: object = "any") -> Target:
         """This machine's accelerator, or its CPU if it has none or the CPU is ``wanted``."""
         device = self._cpu if wanted == "cpu" else self.hardware.device
         count = 1 if device.kind == "cpu" else self.hardware.count

@@ -1,6 +1,8 @@
 import shutil
 from pathlib import Path
 
+from support import older
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
@@ -10,6 +12,9 @@ def test_real_and_simulated_runs_agree_and_healed_cases_train(run, pytester):
     )
     simulated = run("--fitcheck-plan", "--fitcheck-probe=simulate")
     assert simulated.verdicts == ["healed", "fits", "fits", "too_big", "healed", "fits"]
+    shown = (EXAMPLES.parent / "README.md").read_text("utf-8").split("```text\n")[1].split("```")[0]
+    if not older("transformers", "5"):
+        assert shown in simulated.out
     # Without 16-bit instructions, bf16 training takes minutes.
     real = run("--fitcheck-probe=real", "-k", "not bf16")
     real.assert_outcomes(passed=3, skipped=1)

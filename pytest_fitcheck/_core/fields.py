@@ -205,6 +205,21 @@ def _heal(field: str, value: Any) -> bool | str | tuple[str, ...]:
     return tuple(name for name in HEALABLE if name in value)
 
 
+def _device(field: str, value: Any) -> str | tuple[str, ...]:
+    one = _choice(*DEVICES, spellings={"cuda:0": "cuda", "xpu:0": "xpu", "mps:0": "mps"})
+    if not isinstance(value, list | tuple | set | frozenset):
+        return str(one(field, value))
+    named = {one(field, name) for name in value}
+    kinds = tuple(kind for kind in DEVICES if kind in named)
+    if len(kinds) == 1:
+        return kinds[0]
+    if not kinds or named & {"any", "gpu", "cpu"}:
+        raise InvalidInput(
+            f'a list of devices takes "cuda", "rocm", "xpu" and "mps", not {value!r}'
+        )
+    return kinds
+
+
 def _compile(field: str, value: Any) -> bool | str:
     if isinstance(value, bool | str) and value in (True, False, "fullgraph", "dynamic"):
         return value
@@ -232,7 +247,7 @@ PARSERS: dict[str, Parser] = {
     "text_field": _text,
     "inputs": _function("workload", "device"),
     "step": _function("model", "batch", "optimizer"),
-    "device": _choice(*DEVICES),
+    "device": _device,
     "memory": lambda _, value: parse_size(value),
     "gpus": require_count,
     "exclusive": _flag,

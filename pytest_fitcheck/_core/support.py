@@ -21,8 +21,10 @@ def default_compute_dtype(device: Device) -> str:
     return "fp32" if device.kind == "cpu" else sixteen_bit(device)
 
 
-def serves(device: Device, wanted: str | None) -> bool:
+def serves(device: Device, wanted: str | tuple[str, ...]) -> bool:
     """Whether a device is of the sort that a mark's ``device`` field names."""
+    if isinstance(wanted, tuple):
+        return device.kind in wanted
     return wanted in ("any", device.kind) or (wanted == "gpu" and device.kind != "cpu")
 
 
@@ -33,13 +35,12 @@ def require_support(workload: Workload, target: Target, versions: Mapping[str, s
     if not serves(device, workload.device):
         here = "this machine has" if target.local else "the target is"
         found = "only a CPU" if device.kind == "cpu" else f"{name} ({device.kind})"
-        raise Unsupported(f"needs a {workload.device} device, {here} {found}")
+        kinds = workload.device if isinstance(workload.device, tuple) else [workload.device]
+        raise Unsupported(f"needs a {' or '.join(kinds)} device, {here} {found}")
     if device.kind != "cpu" and (workload.gpus or 1) > target.count:
         raise Unsupported(f"needs {workload.gpus} cards, found {target.count} x {name}")
     if arithmetic(workload) == "bf16" and device.bf16 == "none":
         raise Unsupported(f"{name} has no bf16", fix=without_bf16(workload))
-    if workload.model is None:
-        return
     if workload.compile and device.compute_capability and device.compute_capability < (7, 0):
         raise Unsupported(f"Triton cannot compile for {name}", fix={"compile": False})
     if workload.parallel and device.kind == "mps":
@@ -48,7 +49,7 @@ def require_support(workload: Workload, target: Target, versions: Mapping[str, s
         raise Unsupported("LoRA needs peft, which is not installed")
     if workload.precision in QUANTIZED and (cause := _no_bitsandbytes(device, versions)):
         raise Unsupported(f"{workload.precision} {cause}", fix={"precision": sixteen_bit(device)})
-    if training(workload) and workload.optimizer == "adamw_8bit":
+    if workload.optimizer == "adamw_8bit" and (training(workload) or workload.model is None):
         if device.kind == "mps":
             raise Unsupported("bitsandbytes has no 8-bit optimizers for mps")
         if cause := _no_bitsandbytes(device, versions):

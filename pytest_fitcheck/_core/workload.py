@@ -44,7 +44,7 @@ class Workload:
     text_field: str | None = None
     inputs: Callable[..., Any] | None = None
     step: Callable[..., Any] | None = None
-    device: str | None = None
+    device: Any = None
     memory: Any = None
     gpus: int | None = None
     exclusive: bool = False
@@ -88,7 +88,7 @@ class Workload:
         return fields | {name: _plain(fields[name]) for name in _NOT_PLAIN}
 
 
-_NOT_PLAIN = ("model", "inputs", "step", "lora_targets", "heal")
+_NOT_PLAIN = ("model", "inputs", "step", "lora_targets", "device", "heal")
 DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(Workload)}
 
 

@@ -27,7 +27,7 @@ def inspect_devices() -> dict[str, Any]:
     return {"devices": devices, "unusable": unusable}
 
 
-def local_device(wanted: str | None) -> Device:
+def local_device(wanted: object) -> Device:
     """Where a test runs when nothing was checked: the first accelerator that works, or the CPU."""
     kind, count = ("cpu", 0) if wanted == "cpu" else _backend()
     for index in range(count):

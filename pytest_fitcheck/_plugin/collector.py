@@ -12,7 +12,7 @@ from .._core import fleet
 from .._core.gates import growth
 from .._core.result import MEASURED, SIMULATED
 from .._report import siblings
-from .._report.run import Run
+from .._report.run import Run, count
 from .settings import Settings
 
 
@@ -68,6 +68,9 @@ class Collector:
                 nodeid: self._placement(nodeid, test, run.cards) for nodeid, test in tests.items()
             }
             run.lanes = fleet.assign(judged, run.cards)
+        stopped = sum(test.get("outcome") == "skipped" for test in tests.values())
+        if settings.plan and stopped:
+            run.remarks.append(f"not judged: {count(stopped, 'test')} skipped by other marks here")
         if "drift" in settings.gates.fail_on and not (
             settings.record or any(settings.peaks.values())
         ):

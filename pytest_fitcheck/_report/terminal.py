@@ -71,7 +71,7 @@ def summary(run: Run, width: int, *, everything: bool) -> Iterator[Line]:
     groups: dict[Any, list[Case]] = {}
     for case in cases:
         if has_story(case):
-            key = case["verdict"], case["reason"], str(case["warnings"]), str(attempt_rows(case))
+            key = case["verdict"], case["reason"], str(case["warnings"]), str(_fallbacks(case))
             groups.setdefault(key, []).append(case)
     ordered = sorted(groups.values(), key=lambda group: group[0]["verdict"] == Verdict.FITS)
     for group in ordered if everything else ordered[:_MAX_DETAILS]:
@@ -169,8 +169,7 @@ def _details(group: Sequence[Case], width: int, everything: bool) -> Iterator[Li
             for field, name in first["bindings"].items()
         )
         yield from _wrapped(f"from arguments: {', '.join(pairs)}", width, "  ")
-    if first["verdict"] in ("healed", "too_big", "unsupported") and first["requested"]["model"]:
-        rows = attempt_rows(first)
+    if rows := _fallbacks(first):
         for cells, row in zip(
             _aligned([row[:-1] for row in rows], pad_last=True), rows, strict=True
         ):
@@ -179,6 +178,11 @@ def _details(group: Sequence[Case], width: int, everything: bool) -> Iterator[Li
                 yield f"  {'' if number else cells:<{len(cells)}} {part}", None
     if first["changes"]:
         yield from _marker(first["changes"], width)
+
+
+def _fallbacks(case: Case) -> list[list[str]]:
+    tabled = case["verdict"] in ("healed", "too_big", "unsupported") and case["requested"]["model"]
+    return attempt_rows(case) if tabled else []
 
 
 def _marker(fields: dict[str, Any], width: int) -> Iterator[Line]:
@@ -202,5 +206,9 @@ def _aligned(rows: Sequence[Sequence[str]], *, pad_last: bool = False) -> list[s
 
 def _wrapped(text: str, width: int, indent: str, colour: str | None = None) -> Iterator[Line]:
     options: dict[str, Any] = {"initial_indent": indent, "subsequent_indent": indent + "  "}
-    for line in textwrap.wrap(printable(text), width - 1, break_on_hyphens=False, **options):
+    # A node id that is too long for a line breaks before the test's name.
+    words = printable(text).split(" ")
+    long = width - len(indent) - 3
+    text = " ".join(" ::".join(w.rsplit("::", 1)) if len(w) > long else w for w in words)
+    for line in textwrap.wrap(text, width - 1, break_on_hyphens=False, **options):
         yield line, colour
