@@ -6,6 +6,7 @@ from support import TINY_LLAMA, write_config
 
 from pytest_fitcheck._core.units import MIB
 from pytest_fitcheck._engine import meters
+from pytest_fitcheck._report.run import Run
 
 SUITE = """
 import pytest
@@ -168,3 +169,12 @@ def test_a_recorded_peak_steers_an_unmarked_test_to_its_lane(run, pytester):
     (pytester.path / "fitcheck.lock").write_text(json.dumps(lock))
     done = run("--fitcheck-plan", "--fitcheck-target=t4,l4,h100", source="def test_it(): pass")
     assert list(done.report["lanes"]) == ["l4"]
+
+
+@pytest.mark.parametrize(
+    ("context", "room"), [(500 * MIB, "room for 3 xdist workers"), (0, "64 xdist workers or more")]
+)
+def test_the_advice_on_workers_counts_their_contexts(context, room):
+    run = Run(hardware={}, capacity_bytes=2000 * MIB, context_bytes=context, recorded_to="lock")
+    run.peaks["measured"]["t4"] = {"test": 480}
+    assert list(run.background())[-1].endswith(room)

@@ -75,7 +75,8 @@ class Collector:
             settings.record or any(settings.peaks.values())
         ):
             run.remarks.append(f"{settings.lock_path.name} has no peaks to check for drift")
-        run.capacity_bytes = self._checker.local_target().capacity_bytes
+        local = self._checker.local_target()
+        run.capacity_bytes, run.context_bytes = local.capacity_bytes, local.device.context_bytes
         run.failures += settings.gates.tripped({**found, "drift": list(run.drift)})
         return run
 

@@ -14,6 +14,7 @@ from .._core.result import MEASURED, SIMULATED
 from .._core.units import format_size
 
 Case = Mapping[str, Any]
+_MANY_WORKERS = 64
 
 
 @dataclass(kw_only=True)
@@ -22,6 +23,8 @@ class Run:
     workers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The hardware of each xdist worker."""
     capacity_bytes: int | None = None
+    context_bytes: int = 0
+    """What each process holds on the device besides its tensors."""
     cases: list[dict[str, Any]] = field(default_factory=list)
     cards: list[str] = field(default_factory=list)
     """A plan's targets, smallest first."""
@@ -81,7 +84,9 @@ class Run:
             yield f"recorded {count(number, 'peak')} in {self.recorded_to}"
             sizes = [size for tests in self.peaks[MEASURED].values() for size in tests.values()]
             if any(sizes) and self.capacity_bytes:
-                room = count(self.capacity_bytes // max(sizes), "xdist worker")
+                workers = self.capacity_bytes // (max(sizes) + self.context_bytes)
+                room = count(min(workers, _MANY_WORKERS), "xdist worker")
+                room += " or more" if workers > _MANY_WORKERS else ""
                 yield f"the largest is {format_size(max(sizes))}; a device has room for {room}"
 
 
