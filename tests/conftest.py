@@ -32,13 +32,18 @@ def llama_8b(tmp_path_factory):
     return write_config(tmp_path_factory.mktemp("llama-8b"), LLAMA_8B)
 
 
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """pytest and the engine collect often, and need not walk the libraries each time."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def pytester(pytester, monkeypatch):
     """Runs get these plugins only if a test takes the variable away."""
     neighbours = ("asyncio", "pytest_cov", "randomly", "rerunfailures")
     monkeypatch.setenv("PYTEST_ADDOPTS", " ".join(f"-pno:{name}" for name in neighbours))
-    gc.collect()
-    gc.freeze()  # each run collects several times, and need not walk the libraries
     return pytester
 
 

@@ -234,11 +234,7 @@ def test_a_config_alone_is_no_tokenizer(profile, tmp_path, model_type):
 
 
 def test_offline_mode_is_transient(profile, monkeypatch):
-    def offline(url):
-        raise huggingface_hub.errors.OfflineModeIsEnabled(url)
-
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", offline)
     with pytest.raises(Undecidable, match="offline mode is on") as caught:
         profile("a.txt", "a", tokenizer="nobody/not-cached")
     assert caught.value.transient

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import huggingface_hub
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from .._core.error_kinds import causes
 from .._core.errors import Undecidable, one_line
@@ -31,9 +32,15 @@ def require_answer(model: str) -> None:
     constants = huggingface_hub.constants
     if time.monotonic() < _silent_until.get(constants.ENDPOINT, 0):
         raise TimeoutError("the last request timed out")
+    if constants.HF_HUB_OFFLINE:
+        raise ConnectionError("offline mode is on")
     try:
-        url = huggingface_hub.hf_hub_url(model, "config.json")
-        huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        response = huggingface_hub.get_session().head(
+            huggingface_hub.hf_hub_url(model, "config.json"),
+            headers=build_hf_headers(),
+            timeout=constants.HF_HUB_ETAG_TIMEOUT,
+        )
+        hf_raise_for_status(response)
     except Exception as error:
         if _timed_out(error):
             _silent_until[constants.ENDPOINT] = time.monotonic() + _REST_SECONDS

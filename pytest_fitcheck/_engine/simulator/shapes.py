@@ -37,6 +37,12 @@ def _ctc_gradient(gradient: torch.Tensor, log_probabilities: torch.Tensor, *_: A
     return log_probabilities.new_empty(log_probabilities.shape)
 
 
+def _weight_norm_gradients(
+    _: Any, direction: torch.Tensor, length: torch.Tensor, *rest: Any
+) -> Any:
+    return direction.new_empty(direction.shape), length.new_empty(length.shape)
+
+
 def require_one_dtype(name: str, args: Any) -> None:
     """Meta kernels let through mixed dtypes that the real products refuse."""
     if name in ("mm", "addmm", "bmm", "baddbmm", "convolution"):
@@ -50,5 +56,6 @@ SHAPES: dict[str, Callable[..., Any]] = {
     "bitsandbytes::int8_mixed_scaled_mm": _int8_mixed_product,
     "_grouped_mm": _grouped_product,
     "_ctc_loss_backward": _ctc_gradient,
+    "_weight_norm_interface_backward": _weight_norm_gradients,
     "histc": _histogram,
 }
