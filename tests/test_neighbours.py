@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 
 import pytest
 
@@ -50,6 +51,8 @@ def test_qlora(fit):
     options = (
         "-n2 --dist=loadfile --strict-markers -pno:cacheprovider --import-mode=importlib -Werror"
     )
+    if sys.version_info >= (3, 15):  # there, importing transformers' own dependencies warns
+        options += " -Wignore::DeprecationWarning"
     done = run(*options.split(), "--fitcheck-memory=8MiB", "-v", fresh=True)
     done.assert_outcomes(passed=2, skipped=2)
     assert sorted(done.verdicts) == ["fits", "healed", "too_big"]

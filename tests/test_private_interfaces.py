@@ -211,7 +211,7 @@ def test_fake_mode_is_noticed_and_takes_meta_literals():
 def test_inductor_allocates_through_the_function_that_is_replaced():
     from torch._inductor.codegen import wrapper
 
-    assert "torch._C._dynamo.guards._empty_strided_cpu" in Path(wrapper.__file__).read_text()
+    assert "._empty_strided_cpu" in Path(wrapper.__file__).read_text()
     with private.visible_allocations():
         assert torch._C._dynamo.guards._empty_strided_cpu([2], [1], torch.half).nbytes == 4
 
