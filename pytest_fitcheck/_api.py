@@ -45,6 +45,8 @@ def check(
     ``memory`` caps its capacity.
     """
     _require_workload(workload)
+    if not (isinstance(timeout, int | float) and timeout > 0):
+        raise InvalidInput(f"timeout must be a positive number of seconds, not {timeout!r}")
     with _checker(memory, probe, timeout=timeout) as checker:
         leave = Permissions("safe" if workload.heal is None else workload.heal)
         return checker.decide(workload, _target(checker, target), leave)

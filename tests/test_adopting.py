@@ -32,7 +32,7 @@ def test_a_mark_with_no_model_needs_its_packages(monkeypatch, fields):
     assert (decision.verdict, "is not installed" in decision.reason) == ("unsupported", True)
 
 
-@pytest.mark.parametrize("device", [[], ["cpu", "cuda"], ["cuda", "tpu"], "cuda:1"])
+@pytest.mark.parametrize("device", [[], ["cpu", "cuda"], ["cuda", "tpu"]])
 def test_devices_that_cannot_be_meant(device):
     with pytest.raises(InvalidInput, match="device"):
         Workload(device=device)
@@ -57,3 +57,56 @@ class TestWithANameThatIsAsLongAsTheOnesInRealSuites:
     assert "not judged: 1 test skipped by other marks here" in done.text
     assert "\n  ::test_that_does_not_fit_on_the_same_line\n" in done.out
     assert done.cases[0]["requested"]["device"] == ["cuda", "xpu"]
+
+
+def test_a_second_card_is_asked_for_by_count():
+    with pytest.raises(InvalidInput, match='write device="cuda", gpus=2'):
+        Workload(device="cuda:1")
+
+
+def test_unittests_own_skips_set_nothing_up_and_go_to_the_largest_lane(run):
+    source = """
+import pytest, unittest
+
+@pytest.mark.fits(device="xpu")
+class TestMarked(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls): raise RuntimeError("no such device")
+
+    @unittest.skip("slow")
+    def test_slow(self): pass
+
+@unittest.skipUnless(False, "test requires a GPU")
+class TestUnmarked(unittest.TestCase):
+    def test_it(self): pass
+
+@unittest.skip("pytest ignores this on a plain class")
+@pytest.mark.fits(memory="1MiB")
+class TestPlain:
+    def test_it(self): pass
+"""
+    done = run("-rs", source=source)
+    done.assert_outcomes(passed=1, skipped=2)
+    assert ": slow" in done.text
+    plan = run("--fitcheck-plan", "--fitcheck-target=t4,h100")
+    assert "not judged: 2 tests" in plan.text
+    assert {card: len(tests) for card, tests in plan.report["lanes"].items()} == {
+        "t4": 1,
+        "h100": 2,
+    }
+
+
+def test_with_no_model_an_argument_may_mean_something_else(run, tiny):
+    source = f"""
+import pytest, torch
+pytestmark = pytest.mark.parametrize("dtype, batch_size", [(torch.float64, 0)])
+
+@pytest.mark.fits(memory="1MiB")
+def test_kernel(dtype, batch_size): pass
+
+@pytest.mark.fits({tiny!r})
+def test_model(dtype, batch_size): pass
+"""
+    done = run(source=source)
+    assert done.verdicts == ["fits", "invalid"]
+    assert (done.cases[0]["bindings"], len(done.cases[0]["notes"])) == ({}, 2)

@@ -8,8 +8,9 @@ import sys
 
 import filelock
 import pytest
+import torch
 import transformers
-from support import TINY_LLAMA, posix, write_config
+from support import TINY_LLAMA, posix, simulate, write_config
 
 from pytest_fitcheck import InvalidInput, Workload, check
 from pytest_fitcheck._core.files import write_atomically
@@ -158,3 +159,23 @@ def test_a_trillion_ranks_are_not_simulated(tiny):
 def test_what_torch_cannot_count_to_is_invalid(field):
     with pytest.raises(InvalidInput, match=r"largest size|at most"):
         Workload(**{field: 10**400})
+
+
+@pytest.mark.parametrize(("size", "verdict"), [(10**30, "too_big"), (-64, "invalid")])
+def test_a_size_in_a_config_that_no_tensor_can_have(tmp_path, size, verdict):
+    model = write_config(tmp_path, {**TINY_LLAMA, "vocab_size": size})
+    assert check(Workload(model), target="t4").verdict == verdict
+
+
+@pytest.mark.parametrize("timeout", [0, -1, float("nan"), "5"])
+def test_a_time_limit_has_to_be_positive(timeout):
+    with pytest.raises(InvalidInput, match="timeout must be"):
+        check(Workload(memory="1MiB"), timeout=timeout)
+
+
+def overflows_a_seed(model, batch, optimizer):
+    torch.manual_seed(10**30)
+
+
+def test_another_kind_of_overflow_is_no_skip(tiny):
+    assert simulate(Workload(tiny, step=overflows_a_seed)).outcome in ("unknown", "invalid")

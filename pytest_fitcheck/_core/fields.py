@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -207,6 +208,9 @@ def _heal(field: str, value: Any) -> bool | str | tuple[str, ...]:
 
 def _device(field: str, value: Any) -> str | tuple[str, ...]:
     one = _choice(*DEVICES, spellings={"cuda:0": "cuda", "xpu:0": "xpu", "mps:0": "mps"})
+    if index := re.fullmatch(r"(cuda|xpu):([1-9]\d*)", str(value)):
+        better = f'device="{index[1]}", gpus={int(index[2]) + 1}'
+        raise InvalidInput(f"{field} names a kind of device; for {index[0]}, write {better}")
     if not isinstance(value, list | tuple | set | frozenset):
         return str(one(field, value))
     named = {one(field, name) for name in value}

@@ -101,6 +101,8 @@ class Diagnosis:
         """Whether the user's functions would fail like this on any device."""
         if kind is ErrorKind.LORA_TARGETS:
             return True
+        if self._builder.profile is None and "negative dimension" in str(error):
+            return True  # a size in the config
         if not self._custom or not isinstance(error, Exception):
             return False
         if isinstance(error, BadIndex):

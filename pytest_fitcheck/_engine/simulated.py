@@ -35,7 +35,8 @@ _KEPT_EVENTS = 2_000_000
 # A program that raises one of these on a guessed value has said that the value cannot occur.
 _OBJECTIONS = (AssertionError, ValueError, FloatingPointError)
 _SIZE_OVERFLOW = re.compile(
-    r"(size|stride) calculation overflowed|numel: integer .* overflow", re.I
+    r"(size|[Ss]tride) calculation overflowed|numel: integer .* overflow"
+    r"|argument 'size' .*Overflow when unpacking"
 )
 
 
@@ -171,7 +172,7 @@ def _trace(workload: Workload, device: Device, *, generous: bool) -> _Traced:
             run.run(tracer.mark_last_step, functools.partial(generation.generate, tracer))
         result = run.result(Outcome.OK, notes=tracer.notes)
     except BaseException as error:
-        cut_short = isinstance(error, RuntimeError) and bool(_SIZE_OVERFLOW.search(str(error)))
+        cut_short = bool(_SIZE_OVERFLOW.search(str(error)))
         if cut_short:
             tracer.allocate(LARGEST_SIZE)
         result = run.result(Outcome.OK) if cut_short else run.failure(error)

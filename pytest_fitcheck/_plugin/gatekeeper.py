@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unittest
 from collections.abc import Generator
 from typing import Any
 
@@ -27,8 +28,11 @@ class Gatekeeper:
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         """This runs after skip marks and before any fixture."""
+        marked = item.get_closest_marker("fits") is not None
+        if (marked or self._settings.plan) and (why := _unittest_skip(item)) is not None:
+            halt(item, pytest.skip.Exception(why))  # or setUpClass would run unchecked
         if RULING not in item.stash:  # a rerun keeps its ruling, and its healed arguments
-            item.stash[RULING] = self._rule(item)
+            item.stash[RULING] = self._rule(item) if marked else None
         ruling = self._ruling = item.stash[RULING]
         reason = f"fitcheck: {ruling.deciding.reason}" if ruling else ""
         if ruling and ruling.deciding.verdict is Verdict.INVALID:
@@ -80,9 +84,7 @@ class Gatekeeper:
             return "passed", "H", ("HEALED", {"cyan": True})
         return None
 
-    def _rule(self, item: pytest.Item) -> Ruling | None:
-        if _skipped_by_unittest(item) or not item.get_closest_marker("fits"):
-            return None
+    def _rule(self, item: pytest.Item) -> Ruling:
         try:
             with clock_stopped(item):
                 ruling = rule_on(item, self._settings, self._checker)
@@ -148,6 +150,10 @@ def _unread(item: pytest.Item, ruling: Ruling) -> str:
     return ", ".join(name for name in ruling.changes if name not in read)
 
 
-def _skipped_by_unittest(item: pytest.Item) -> bool:
-    owners = (getattr(item, "cls", None), getattr(item, "obj", None))
-    return any(getattr(owner, "__unittest_skip__", False) for owner in owners)
+def _unittest_skip(item: pytest.Item) -> str | None:
+    """The reason that one of unittest's decorators gives. On a plain class, it has no effect."""
+    in_case = isinstance(getattr(item, "instance", None), unittest.TestCase)
+    for owner in (getattr(item, "cls", None) if in_case else None, getattr(item, "obj", None)):
+        if getattr(owner, "__unittest_skip__", False):
+            return str(getattr(owner, "__unittest_skip_why__", ""))
+    return None

@@ -50,8 +50,13 @@ def read_marks(item: pytest.Item) -> Marking | None:
     for field in (*_USUAL_NAMES, *links):
         name = links[field] if field in links else _usual_name(field, arguments)
         if name is not None and field not in fields:
-            fields[field] = _bound_value(field, name, arguments)
-            bindings[field] = name
+            try:
+                fields[field] = _bound_value(field, name, arguments)
+                bindings[field] = name
+            except InvalidInput:
+                if field in ("model", *links) or fields.get("model") is not None:
+                    raise
+                notes.append(f"the argument {name!r} is no {field} that fitcheck knows; ignored")
         elif name in arguments and field not in bindings:
             notes.append(f"a mark sets {field}, so the argument {name!r} is not what was checked")
     model = fields.get("model")

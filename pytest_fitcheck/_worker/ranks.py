@@ -21,13 +21,13 @@ def run_on_ranks(answer: Answer, request: dict[str, Any]) -> dict[str, Any] | st
 
     If there is no reply, it is the cause in words.
     """
+    if sys.platform == "win32":
+        return "real ranks cannot be started on Windows; use --fitcheck-probe=simulate"
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     count = request["workload"]["gpus"]
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # ranks meet in files, and open no port
-    if sys.platform == "win32":
-        return "real ranks cannot be started on Windows; use --fitcheck-probe=simulate"
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     with tempfile.TemporaryDirectory() as folder:
         config = LaunchConfig(
