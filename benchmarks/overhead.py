@@ -61,7 +61,7 @@ def main() -> None:
             ("test_200.py", "--fitcheck"),
             ("test_2000.py", "--fitcheck"),
         ]
-        bare, few, many = medians(folder, 7, *runs)
+        bare, few, many = medians(folder, 21, *runs)
         absent, installed = medians(folder, 41, ("test_1.py", *OFF), ("test_1.py",))
     print(
         f"200 cached cases: {few:.2f} s; without the plugin {bare:.2f} s ({few / bare:.2f} times)"
