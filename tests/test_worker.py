@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -74,3 +75,23 @@ def test_a_slow_dry_run_shows_progress(run, monkeypatch, tiny):
     monkeypatch.setattr("pytest_fitcheck._probe.client._POLL_SECONDS", 0.001)
     done = run(source=f"import pytest\n@pytest.mark.fits({tiny!r})\ndef test_it(): pass")
     assert f"fitcheck: dry run of {tiny} on cpu (simulated), 0 s so far" in done.text
+
+
+def test_a_workload_that_compiles_gets_a_worker_that_has_simulated_no_other(run):
+    source = """
+import os, pytest, torch
+
+def layer():
+    with open("pids", "a") as file:
+        print(os.getpid(), file=file)
+    return torch.nn.Linear(2, 2)
+
+def step(model, batch, optimizer): pass
+
+@pytest.mark.parametrize("batch_size, compiles", [(1, False), (2, True), (3, True), (4, False)])
+@pytest.mark.fits(layer, step=step, params={"compile": "compiles"})
+def test_it(batch_size, compiles): pass
+"""
+    assert run(source=source).verdicts == ["fits"] * 4
+    first, *later = Path("pids").read_text().split()
+    assert (len(later), len(set(later)), first in later) == (3, 1, False)

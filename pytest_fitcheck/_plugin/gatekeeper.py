@@ -152,8 +152,9 @@ def _unread(item: pytest.Item, ruling: Ruling) -> str:
 
 def _unittest_skip(item: pytest.Item) -> str | None:
     """The reason that one of unittest's decorators gives. On a plain class, it has no effect."""
-    in_case = isinstance(getattr(item, "instance", None), unittest.TestCase)
-    for owner in (getattr(item, "cls", None) if in_case else None, getattr(item, "obj", None)):
+    cls = getattr(item, "cls", None)
+    case = cls if cls and issubclass(cls, unittest.TestCase) else None
+    for owner in (case, getattr(item, "obj", None)):
         if getattr(owner, "__unittest_skip__", False):
             return str(getattr(owner, "__unittest_skip_why__", ""))
     return None

@@ -62,10 +62,12 @@ class Worker:
         environ = {**os.environ, **self._environ, _INSIDE: "1", "PYTHONWARNINGS": "ignore"}
         variables = {k: v for k, v in environ.items() if k.startswith(_READ_AT_START)}
         place = [str(Path.cwd()), *map(str, sys.path)]
-        if self._running and not self._running.serves(variables, place):
+        compiles = "workload" in request and bool(request["workload"]["compile"])
+        if self._running and not self._running.serves(variables, place, compiles=compiles):
             self.close()
         try:
             self._running = self._running or _Process(environ, variables)
+            self._running.ran_eagerly |= not compiles
             if "workload" in request and runs_user_code(request["workload"]):
                 self._running.project = place
             message = {**request, "environ": environ, "place": place}
@@ -88,6 +90,8 @@ class _Process:
     def __init__(self, environ: Mapping[str, str], variables: Mapping[str, str]) -> None:
         self.project: list[str] | None = None
         """The working folder and import path of the user's code, once it has imported any."""
+        self.ran_eagerly = False
+        """An eager simulation replaces methods of torch, and dynamo may remember those for good."""
         self._variables = variables
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (kill closes it)
         self._process = subprocess.Popen(
@@ -108,9 +112,9 @@ class _Process:
         self._replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         threading.Thread(target=self._read, args=[self._process.stdout], daemon=True).start()
 
-    def serves(self, variables: Mapping[str, str], place: list[str]) -> bool:
-        alive = self._process.poll() is None
-        return alive and variables == self._variables and self.project in (None, place)
+    def serves(self, variables: Mapping[str, str], place: list[str], *, compiles: bool) -> bool:
+        usable = self._process.poll() is None and not (compiles and self.ran_eagerly)
+        return usable and variables == self._variables and self.project in (None, place)
 
     def exchange(
         self, request: Mapping[str, Any], timeout: float, ram: int | None, tick: Callable[[], None]
