@@ -206,14 +206,16 @@ def _heal(field: str, value: Any) -> bool | str | tuple[str, ...]:
     return tuple(name for name in HEALABLE if name in value)
 
 
+_one_device = _choice(*DEVICES, spellings={"cuda:0": "cuda", "xpu:0": "xpu", "mps:0": "mps"})
+
+
 def _device(field: str, value: Any) -> str | tuple[str, ...]:
-    one = _choice(*DEVICES, spellings={"cuda:0": "cuda", "xpu:0": "xpu", "mps:0": "mps"})
     if index := re.fullmatch(r"(cuda|xpu):([1-9]\d*)", str(value)):
         better = f'device="{index[1]}", gpus={int(index[2]) + 1}'
         raise InvalidInput(f"{field} names a kind of device; for {index[0]}, write {better}")
     if not isinstance(value, list | tuple | set | frozenset):
-        return str(one(field, value))
-    named = {one(field, name) for name in value}
+        return str(_one_device(field, value))
+    named = {_one_device(field, name) for name in value}
     kinds = tuple(kind for kind in DEVICES if kind in named)
     if len(kinds) == 1:
         return kinds[0]

@@ -112,7 +112,7 @@ class Ladder:
         return current
 
     def _fix(self, trial: Trial) -> tuple[Mapping[str, Any], frozenset[str]]:
-        """The change that an trial calls for, and the fields that may change for that cause."""
+        """The change that a trial calls for, and the fields that may change for that cause."""
         result, workload = trial.result, _resolved(trial)
         if result.outcome is Outcome.UNSUPPORTED:
             return result.fix, self._leave.allowed(workload, result.model)

@@ -31,8 +31,10 @@ def weight_dtype(workload: Workload) -> torch.dtype:
 def keep_in_fp32(model: nn.Module, patterns: Iterable[str] | None) -> None:
     """Widen the parameters that one of transformers' lists of module names picks."""
     pattern = "|".join(name.replace("*", ".*") for name in patterns or ())
+    if not pattern:
+        return
     for name, parameter in model.named_parameters():
-        if pattern and re.search(pattern, name):
+        if re.search(pattern, name):
             parameter.data = parameter.data.float()
 
 
