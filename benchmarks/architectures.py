@@ -70,3 +70,61 @@ def small_config(name: str, **changes: Any) -> Any:
     from transformers import AutoConfig
 
     return AutoConfig.for_model(name, **copy.deepcopy({**(GENERATING | ENCODERS)[name], **changes}))
+
+
+# Real widths with two layers, so that tensors outweigh the libraries' workspaces.
+_WIDE = {
+    **_COMMON,
+    "vocab_size": 16000,
+    "hidden_size": 1024,
+    "intermediate_size": 2816,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 16,
+}
+_WIDE_GROUPED = {**_WIDE, "num_key_value_heads": 4}
+_WIDE_STACKS = {**_TWO_STACKS, "vocab_size": 16000, "d_model": 768} | {
+    f"{stack}_{name}": size
+    for stack in ("encoder", "decoder")
+    for name, size in (("ffn_dim", 3072), ("attention_heads", 12))
+}
+_EXPERTS = {"moe_intermediate_size": 512, "num_experts": 16, "num_experts_per_tok": 4}
+_TWO_LAYERS = {"num_hidden_layers": 2}
+
+WIDE_GENERATING: dict[str, dict[str, Any]] = {
+    "llama": _WIDE_GROUPED,
+    "mistral": {**_WIDE_GROUPED, "sliding_window": 128},
+    "qwen2": _WIDE_GROUPED,
+    "qwen3": {**_WIDE_GROUPED, "head_dim": 128},
+    "gemma2": {**_WIDE_GROUPED, "head_dim": 256, "sliding_window": 128},
+    "phi3": _WIDE,
+    "gpt2": {**_COMMON, "n_layer": 2},
+    "gpt_neox": _WIDE,
+    "opt": {**_COMMON, **_TWO_LAYERS},
+    "bloom": {**_WIDE, "n_layer": 2, "n_head": 16},
+    "falcon": _WIDE,
+    "mixtral": {**_WIDE_GROUPED, "num_local_experts": 8},
+    "qwen3_moe": {**_WIDE_GROUPED, **_EXPERTS},
+    "t5": {"num_layers": 2, "decoder_start_token_id": 0},
+    "bart": _WIDE_STACKS,
+    "whisper": {**_WIDE_STACKS, "begin_suppress_tokens": None},
+}
+WIDE_ENCODERS: dict[str, dict[str, Any]] = {
+    "bert": _TWO_LAYERS,
+    "roberta": _TWO_LAYERS,
+    "distilbert": {"n_layers": 2},
+    "deberta-v2": _WIDE,
+    "vit": _TWO_LAYERS,
+    "dinov2": _TWO_LAYERS,
+    "swin": {"depths": [2, 2, 2, 2]},
+    "resnet": {"depths": [1, 1, 1, 1]},
+    "convnext": {"depths": [1, 1, 1, 1]},
+    "mobilenet_v2": {},
+    "wav2vec2": _TWO_LAYERS,
+    "audio-spectrogram-transformer": _TWO_LAYERS,
+}
+
+
+def wide_config(name: str) -> Any:
+    from transformers import AutoConfig
+
+    return AutoConfig.for_model(name, **(WIDE_GENERATING | WIDE_ENCODERS)[name])

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ._checker import PROBES, Checker, CheckerSettings
+from ._checker import Checker, CheckerSettings
 from ._core.batch_search import MAX_BATCH, BatchPlan, candidates, search_callable
 from ._core.decide import finding
 from ._core.decision import Decision
@@ -21,9 +21,11 @@ from ._core.result import ModelProfile, Outcome, Result
 from ._core.support import serves
 from ._core.units import parse_size
 from ._core.workload import Workload, open_sizes
+from ._engines import PROBES, require_virtual_gpu
 from ._fit import ASSIGNED, Fit
 from ._probe.client import Worker
 from ._probe.prober import host_worker
+from ._probe.virtual_workers import VirtualWorkers
 
 if TYPE_CHECKING:
     from torch import nn
@@ -145,6 +147,13 @@ def _shared_worker() -> Worker:
     return worker
 
 
+@functools.cache
+def _shared_virtual_workers() -> VirtualWorkers:
+    workers = VirtualWorkers()
+    atexit.register(workers.close)
+    return workers
+
+
 @contextlib.contextmanager
 def _checker(memory: Any = None, probe: str = "auto", **settings: Any) -> Iterator[Checker]:
     if probe not in PROBES:
@@ -152,7 +161,9 @@ def _checker(memory: Any = None, probe: str = "auto", **settings: Any) -> Iterat
     cap = None if memory is None else parse_size(memory)
     with _ONE_AT_A_TIME:
         checker = Checker(
-            CheckerSettings(probe=probe, cap_bytes=cap, **settings), worker=_shared_worker()
+            CheckerSettings(probe=probe, cap_bytes=cap, **settings),
+            worker=_shared_worker(),
+            virtual_workers=_shared_virtual_workers(),
         )
         try:
             yield checker
@@ -163,7 +174,10 @@ def _checker(memory: Any = None, probe: str = "auto", **settings: Any) -> Iterat
 def _target(checker: Checker, name: str | None) -> Target:
     if name is not None and not isinstance(name, str):
         raise InvalidInput(f"target must be the name of one card, such as 't4', not {name!r}")
-    return checker.local_target() if name is None else checker.named_target(name)
+    target = checker.local_target() if name is None else checker.named_target(name)
+    if checker.settings.probe == "virtual":
+        require_virtual_gpu([target])
+    return target
 
 
 def _require_workload(value: object) -> None:

@@ -23,14 +23,13 @@ from ._core.scaling import cards_needed
 from ._core.support import require_support
 from ._core.trial import Trial
 from ._core.workload import Workload, changes, open_sizes, require_trainable
+from ._engines import Engines
 from ._probe.cache import Cache
 from ._probe.client import Worker
 from ._probe.prober import Prober, Progress, host_worker
+from ._probe.virtual_workers import VirtualWorkers
 from ._profiles import hardware, host
 from ._profiles.catalogue import catalogue, kind_of, parse_target
-
-PROBES = ("auto", "simulate", "real")
-_CLEAR_MISS = 1.5  # a simulated need of this many capacities is not worth a real run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +53,7 @@ class Checker:
         *,
         progress: Progress | None = None,
         worker: Worker | None = None,
+        virtual_workers: VirtualWorkers | None = None,
     ) -> None:
         self.settings = settings
         self.prober = Prober(
@@ -62,9 +62,11 @@ class Checker:
             free_ram=lambda: host.ram()[1],
             progress=progress,
             worker=worker or host_worker(settings.threads),
+            virtual_workers=virtual_workers or VirtualWorkers(),
             run_cache=Cache(settings.host_folder) if settings.host_folder else None,
         )
         self.borrower = Borrower(self.prober)
+        self.engines = Engines(self.prober, self.borrower)
         self._kinds: dict[str, str] = {}
 
     @functools.cached_property
@@ -130,11 +132,15 @@ class Checker:
                 sizes = range(1, (max_batch if lengths.outcome is Outcome.OK else 1) + 1)
                 size, searched = self.search_batch(workload, target, sizes)
                 workload = workload.replace(batch_size=size or 1)
-            explore = functools.partial(
-                self.probe, target=target, how="simulate", recorded=recorded
-            )
+            attempt = functools.partial(self.probe, target=target, recorded=recorded)
             decision = decide(
-                workload, target, probe, leave=leave, limits=self.settings.limits, explore=explore
+                workload,
+                target,
+                probe,
+                leave=leave,
+                limits=self.settings.limits,
+                explore=functools.partial(attempt, how=self._for_advice),
+                fallback=functools.partial(attempt, heals=True),
             )
         finally:
             self.borrower.give_back()
@@ -196,8 +202,10 @@ class Checker:
         target: Target,
         how: str | None = None,
         recorded: int | None = None,
+        *,
+        heals: bool = False,
     ) -> Result:
-        """One attempt. Cards that this machine lacks are always simulated."""
+        """One attempt. ``heals`` says that a test will run with this workload if it passes."""
         try:
             require_trainable(workload)
             if workload.dataset and not Path(workload.dataset).expanduser().is_file():
@@ -206,16 +214,20 @@ class Checker:
             declared = declared_result(workload, target, recorded)
             if workload.model is None or declared.outcome is Outcome.OOM:
                 return declared
-            how = (how or self.settings.probe) if target.local else "simulate"
-            result = self._dry_run(workload, target, how)
+            budget = 0 if heals else self.settings.limits.budget(target.capacity_bytes)
+            result = self.engines.dry_run(workload, target, how or self.settings.probe, budget)
         except (InvalidInput, Unsupported) as error:
             return refusal(error)
         if declared.memory and result.memory and workload.memory > result.memory.required_bytes:
-            return dataclasses.replace(result, memory=declared.memory, source=DECLARED)
+            return dataclasses.replace(result, memory=declared.memory, source=DECLARED, engine=None)
         return result
 
     def close(self) -> None:
         self.prober.close()
+
+    @property
+    def _for_advice(self) -> str:
+        return "virtual" if self.settings.probe == "virtual" else "simulate"
 
     @functools.cached_property
     def _cards(self) -> dict[str, Device]:
@@ -236,29 +248,6 @@ class Checker:
             return target
         return dataclasses.replace(self.local_target("cpu"), label=target.label)
 
-    def _dry_run(self, workload: Workload, target: Target, how: str) -> Result:
-        simulate = functools.partial(self.prober.simulate, workload, target)
-        if how == "simulate" or (how == "auto" and target.device.kind == "cpu"):
-            return simulate()
-        if how == "auto" and _settles(simulate(), target):
-            return simulate()
-        measured = self.borrower.measure(workload, target)
-        if measured.outcome is Outcome.OOM and simulate().outcome is Outcome.OOM:
-            # A run that stopped cannot tell how much more it needed.
-            return dataclasses.replace(measured, memory=simulate().memory)
-        if how == "auto" and measured.outcome is Outcome.UNKNOWN and measured.transient:
-            note = f"not confirmed on the device: {measured.message}"
-            return dataclasses.replace(simulate(), notes=(*simulate().notes, note))
-        return measured
-
 
 def _always(result: Result, workload: Workload) -> Result:
     return result
-
-
-def _settles(simulated: Result, target: Target) -> bool:
-    """Whether a simulation leaves a real run nothing to add."""
-    memory, capacity = simulated.memory, target.capacity_bytes
-    if simulated.outcome is Outcome.OOM and memory and capacity:
-        return memory.required_bytes > capacity * _CLEAR_MISS
-    return simulated.outcome in (Outcome.INVALID, Outcome.UNSUPPORTED)

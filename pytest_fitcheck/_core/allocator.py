@@ -1,4 +1,4 @@
-"""A model of torch's CUDA caching allocator, for one device and one stream.
+"""A model of torch's CUDA caching allocator, for one device.
 
 It mirrors ``c10/cuda/CUDACachingAllocator.cpp``, with the constants of
 ``c10/core/AllocatorConfig.h``. Method docstrings name the upstream functions.
@@ -106,14 +106,14 @@ class CachingAllocator:
         self.reserved = 0
         self._expandable = settings.expandable_segments
         self._max_split = settings.max_split_bytes
-        self._small, self._large = _Pool(SMALL_BUFFER), _Pool(LARGE_BUFFER)
+        self._pools: dict[tuple[int, bool], _Pool] = {}
         self._lowest_address = 1 << (_SHIFT - 1)
 
-    def allocate(self, request: int) -> Block:
-        """``malloc``."""
+    def allocate(self, request: int, stream: int = 0) -> Block:
+        """``malloc``. Streams share no block."""
         size = -(-request // MIN_BLOCK) * MIN_BLOCK
         small = size <= SMALL_SIZE
-        pool = self._small if small else self._large
+        pool = self._pools.get((stream, small)) or self._add_pool(stream, small)
         block = self._take_free(pool, size) or self._reserve(pool, size)
         spare = block.size - size
         if small or self._expandable:  # should_split
@@ -132,9 +132,13 @@ class CachingAllocator:
 
     def empty_cache(self) -> None:
         """``release_cached_blocks``."""
-        for pool in (self._large, self._small):
+        for pool in self._pools.values():
             for block in list(pool.blocks.values()):
                 self._release(block)
+
+    def _add_pool(self, stream: int, small: bool) -> _Pool:
+        pool = self._pools[stream, small] = _Pool(SMALL_BUFFER if small else LARGE_BUFFER)
+        return pool
 
     def _take_free(self, pool: _Pool, size: int) -> Block | None:
         """``get_free_block``: the best fit, sparing oversize blocks and those that can grow."""
@@ -169,7 +173,7 @@ class CachingAllocator:
         """``get_allocation_size``, or the pages that an expandable segment has to map."""
         if self._expandable:
             return sum(pages for _, pages in self._pages(pool, size))
-        if pool is self._small:
+        if pool.page == SMALL_BUFFER:
             return SMALL_BUFFER
         return LARGE_BUFFER if size < MIN_LARGE_ALLOC else round_up(size, ROUND_LARGE)
 
@@ -249,14 +253,17 @@ def _reach(block: Block) -> int:
     return block.size + (after.size if after is not None and after.state == _UNMAPPED else 0)
 
 
+_NO_POOL = _Pool(0)
+
+
 class PlainAllocator(CachingAllocator):
     """Counts bytes and caches nothing, as on a CPU."""
 
-    def allocate(self, request: int) -> Block:
+    def allocate(self, request: int, stream: int = 0) -> Block:
         self.reserved = self.allocated = self.allocated + request
         if self.reserved > self.limit:
             self.overflowed, self.limit = True, self.reserved
-        return Block(self._large, 0, request, _USED)
+        return Block(_NO_POOL, 0, request, _USED)
 
     def free(self, block: Block) -> None:
         self.reserved = self.allocated = self.allocated - block.size

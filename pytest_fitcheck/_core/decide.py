@@ -8,7 +8,7 @@ from .decision import Decision, Verdict, figures
 from .device import Target
 from .ladder import Ladder, Limits, Probe
 from .permissions import EVERYTHING, Permissions, leave_for, safe_fields
-from .result import DECLARED, RECORDED, Memory, Outcome, Result
+from .result import DECLARED, RECORDED, Memory, Outcome, Result, origin
 from .trial import Trial, make_trial
 from .units import format_apart, format_size
 from .workload import Workload, arithmetic, changes, spell, training
@@ -30,14 +30,15 @@ def decide(
     leave: Permissions,
     limits: Limits,
     explore: Probe | None = None,
+    fallback: Probe | None = None,
 ) -> Decision:
     """Dry-run a workload, and heal it within ``leave`` if it does not work.
 
     ``explore`` serves the search for a fallback that is not allowed, which only goes into the
-    reason. It may be cheaper than ``probe``.
+    reason. It may be cheaper than ``probe``. ``fallback`` serves those that are allowed.
     """
     first = make_trial(workload, "requested", probe(workload), limits.budget(target.capacity_bytes))
-    ladder = Ladder(first, target, probe, leave, limits)
+    ladder = Ladder(first, target, fallback or probe, leave, limits)
     healed = ladder.climb()
     final = healed or first
     requested = workload.replace(**first.result.defaults)
@@ -78,6 +79,7 @@ def decide(
         verdict=verdict,
         reason=reason,
         source=final.result.source,
+        engine=final.result.engine,
         cached=all(trial.result.cached for trial in ladder.trials),
         requested=requested,
         effective=effective,
@@ -94,19 +96,23 @@ def finding(result: Result, target: Target) -> str:
     if result.memory is None or result.outcome not in (Outcome.OK, Outcome.OOM):
         return result.message
     sizes = _need_and_capacity(result.memory, target)
-    if result.memory.source != result.source and result.outcome is Outcome.OOM:
-        return f"ran out of memory ({result.source}): {sizes}"
+    if _origin(result.memory) != _origin(result) and result.outcome is Outcome.OOM:
+        return f"ran out of memory ({_origin(result)}): {sizes}"
     return sizes
+
+
+def _origin(found: Result | Memory) -> str:
+    return origin(found.source, found.engine)
 
 
 def _need_and_capacity(memory: Memory, target: Target) -> str:
     name, capacity = target.device.short_name, target.capacity_bytes
     if capacity is None:
-        return f"needs {format_size(memory.required_bytes)} ({memory.source})"
+        return f"needs {format_size(memory.required_bytes)} ({_origin(memory)})"
     need, have = format_apart(memory.required_bytes, capacity)
     more = "more than " if memory.at_least else ""
     has = "is capped at" if target.capped else "has"
-    return f"needs {more}{need} ({memory.source}), {name} {has} {have}"
+    return f"needs {more}{need} ({_origin(memory)}), {name} {has} {have}"
 
 
 def _advice(first: Trial, target: Target, probe: Probe, leave: Permissions, limits: Limits) -> str:
@@ -121,7 +127,7 @@ def _advice(first: Trial, target: Target, probe: Probe, leave: Permissions, limi
     needed = leave_for(fields)
     if first.workload.mode != "train":
         fields.pop("grad_accum", None)
-    source = "" if found.result.source == first.result.source else f" ({found.result.source})"
+    source = "" if _origin(found.result) == _origin(first.result) else f" ({_origin(found.result)})"
     return f"; {spell(fields)} fits{source}{_remedy(needed, first, leave)}"
 
 

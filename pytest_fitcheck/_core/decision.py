@@ -46,6 +46,7 @@ class Attempt(_Need):
     takes_tokens: bool
     """Whether ``seq_len`` has any bearing on the workload."""
     nonfinite: str | None
+    engine: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +77,8 @@ class Decision(_Need):
     timeline: Sequence[Sequence[int]] = field(default=(), repr=False)
     notes: tuple[str, ...] = ()
     attempts: tuple[Attempt, ...] = field(default=(), repr=False)
+    engine: str | None = None
+    """``meta``, ``virtual`` or ``device``; ``None`` for a declared or recorded figure."""
 
     def describe(self) -> dict[str, Any]:
         """The decision as plain JSON data."""

@@ -3,9 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+VIRTUAL_GPU_VARIABLE = "FITCHECK_VIRTUAL_GPU"
+
+
+def on_virtual_cards() -> bool:
+    """Return whether this process was started on the virtual GPU."""
+    return bool(os.environ.get(VIRTUAL_GPU_VARIABLE))
 
 
 @dataclass(frozen=True, kw_only=True)

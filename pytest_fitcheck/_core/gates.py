@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from .decision import SKIPS
+from .result import metered_source
 from .units import MIB, format_apart
 
 CONDITIONS = ("unknown", "healed", "too_big", "unsupported", "drift", "nonfinite")
@@ -48,7 +49,7 @@ def misdeclared(need: int, declared: int | None, tolerance: float) -> str | None
         return None
     stated, measured = format_apart(declared, need)
     advice = f'; write memory="{-(-need // MIB)}MiB"' if need else ""
-    return f"it declares {stated} and needs {measured} (measured){advice}"
+    return f"it declares {stated} and needs {measured} ({metered_source()}){advice}"
 
 
 def _some(tests: Sequence[str]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .allocator import ROUND_LARGE, UNLIMITED, Block, CachingAllocator, PlainAllocator
-from .result import Memory
+from .result import Memory, source_of
 from .runtime import Runtime
 from .trace import (
     CATEGORIES,
@@ -33,7 +33,7 @@ class _Pass:
     sizes: dict[Allocation, int]
 
 
-def replay(trace: Trace, runtime: Runtime, capacity: int | None, source: str) -> Memory:
+def replay(trace: Trace, runtime: Runtime, capacity: int | None, engine: str) -> Memory:
     """The memory that ``trace`` takes. It fits if and only if ``required_bytes <= capacity``.
 
     A reserved peak above the capacity proves nothing, since the allocator gives cached
@@ -50,7 +50,7 @@ def replay(trace: Trace, runtime: Runtime, capacity: int | None, source: str) ->
         need = max(run.reserved, default=0)
         smaller, _ = _smallest(trace, runtime, max(run.allocated, default=0))
         need = min(need, smaller)
-    return _figures(trace, run, runtime, need + runtime.context_bytes, source)
+    return _figures(trace, run, runtime, need + runtime.context_bytes, engine)
 
 
 def _smallest(trace: Trace, runtime: Runtime, limit: int) -> tuple[int, _Pass]:
@@ -73,7 +73,7 @@ def _run(trace: Trace, runtime: Runtime, limit: int) -> _Pass:
         else:
             size = _size(event, runtime, limit) if event.kind else event.size
             if size > 0:
-                live[event] = block = allocator.allocate(size)
+                live[event] = block = allocator.allocate(size, event.stream)
                 run.sizes[event] = block.size
         run.allocated.append(allocator.allocated)
         run.reserved.append(allocator.reserved)
@@ -91,10 +91,10 @@ def _size(event: Allocation, runtime: Runtime, limit: int) -> int:
     return min(event.size, total - _WARMUP_MARGIN) if total > _WARMUP_MARGIN else event.size
 
 
-def _figures(trace: Trace, run: _Pass, runtime: Runtime, required: int, source: str) -> Memory:
+def _figures(trace: Trace, run: _Pass, runtime: Runtime, required: int, engine: str) -> Memory:
     events, allocated, reserved = trace.events, run.allocated, run.reserved
     if not events:
-        return Memory(source=source, required_bytes=required)
+        return Memory(source=source_of(engine), engine=engine, required_bytes=required)
     start = max(trace.last_step - 1, 0)  # a reset leaves the counters at what is live
     peak = max(range(start, len(events)), key=allocated.__getitem__)
     peak_reserved = max(reserved[start:])
@@ -117,7 +117,8 @@ def _figures(trace: Trace, run: _Pass, runtime: Runtime, required: int, source: 
 
     stride = -(-len(events) // _TIMELINE_POINTS)
     return Memory(
-        source=source,
+        source=source_of(engine),
+        engine=engine,
         required_bytes=required,
         peak_allocated_bytes=allocated[peak],
         peak_reserved_bytes=peak_reserved,

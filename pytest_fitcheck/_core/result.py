@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+from .device import on_virtual_cards
+
 
 class Word(str, Enum):
     """A string enum that prints as its value on every supported Python."""
@@ -24,6 +26,22 @@ class Outcome(Word):
 
 
 SIMULATED, MEASURED, RECORDED, DECLARED = "simulated", "measured", "recorded", "declared"
+META, VIRTUAL, DEVICE = "meta", "virtual", "device"
+"""The engines that dry-run a workload."""
+
+
+def source_of(engine: str) -> str:
+    return MEASURED if engine == DEVICE else SIMULATED
+
+
+def metered_source() -> str:
+    """Return the source of what a test is seen to use. Nothing on a virtual card is measured."""
+    return SIMULATED if on_virtual_cards() else MEASURED
+
+
+def origin(source: str, engine: str | None) -> str:
+    """Return where a figure comes from, in words for people."""
+    return f"{source}, virtual GPU" if engine == VIRTUAL and source == SIMULATED else source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +71,7 @@ class Memory:
     """The memory that a workload takes on one device."""
 
     source: str
+    engine: str | None = None
     required_bytes: int
     """The smallest device that it fits, loading and context included."""
     at_least: bool = False
@@ -72,6 +91,7 @@ class Memory:
 class Result:
     outcome: Outcome
     source: str
+    engine: str | None = None
     message: str = ""
     memory: Memory | None = None
     notes: tuple[str, ...] = ()
@@ -84,6 +104,10 @@ class Result:
     """Where a real run that completed first gave values that are not finite."""
     transient: bool = False
     """It may come out otherwise next time, so it is not stored."""
+    deferred: bool = False
+    """For ``unknown``: ``meta`` stopped at code that it would trace otherwise than a card runs."""
+    undecided: bool = False
+    """For ``unknown``: it fits with some tensor values and not with others."""
     cached: bool = False
 
     @classmethod

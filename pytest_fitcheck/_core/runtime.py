@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 from .allocator import LARGE_BUFFER, UNLIMITED, AllocatorSettings
 from .device import Device
-from .units import GIB, KIB, MIB
+from .units import GIB, KIB, MIB, format_size
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 NCCL_BYTES = GIB
 """The low end of the 1 to 2 GiB in stas00/ml-engineering, so that a skip does not rest on it."""
+NCCL_NOTE = f"figures are for each card, and the context has {format_size(NCCL_BYTES)} for NCCL"
 _HARMLESS = {"backend:native"}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from .device import Target
 from .ladder import Limits
-from .result import Outcome, Result
+from .result import Outcome, Result, origin
 from .workload import Workload
 
 _MOST = 1024
@@ -30,7 +30,7 @@ def cards_needed(
         if result.memory is None:
             break
         if result.outcome is Outcome.OK and result.memory.required_bytes <= budget:
-            return f"{ranks} such cards would hold it (simulated)"
+            return f"{ranks} such cards would hold it ({origin(result.source, result.engine)})"
         # A doubling saves about half as much as the one before, so all the rest save as much again.
         before, need = need, result.memory.required_bytes
         if before is not None and need - 2 * max(before - need, 0) > budget:

@@ -15,9 +15,12 @@ TENSOR, WORKSPACE, WARMUP, EMPTY_CACHE = range(4)
 class Allocation:
     """One storage. It stands in a trace once when it is made, and again when it is freed."""
 
-    __slots__ = ("category", "kind", "module", "phase", "size")
+    __slots__ = ("category", "kind", "module", "phase", "size", "stream")
 
-    def __init__(self, size: int, phase: str, category: str, module: str, kind: int = TENSOR):
+    def __init__(
+        self, size: int, phase: str, category: str, module: str, kind: int = TENSOR, stream: int = 0
+    ):
+        self.stream = stream
         self.size = size
         self.phase = phase
         self.category = category

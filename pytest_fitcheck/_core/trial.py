@@ -34,6 +34,7 @@ class Trial:
             result=str(result.outcome),
             strategy=self.strategy,
             source=result.source,
+            engine=result.engine,
             message=result.message,
             tight=self.tight,
             takes_tokens=self.takes_tokens,

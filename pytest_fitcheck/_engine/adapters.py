@@ -12,6 +12,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from .._core.errors import InvalidInput, one_line, unknown_name
+from .._core.result import META
 from .._core.workload import Workload
 from .libraries import require
 from .model_profile import linear_layers, lora_targets
@@ -65,7 +66,7 @@ def add_adapters(model: nn.Module, config: Any, site: Site) -> nn.Module:
         config.fan_in_fan_out = False
     with site.host():
         adapted: nn.Module = peft.get_peft_model(model, config)
-    if site.simulated:  # on a real device, peft has moved each adapter to its layer
+    if site.engine == META:  # on a real device, peft has moved each adapter to its layer
         site.place(adapted)
     return adapted
 

@@ -23,8 +23,14 @@ _CACHES = ("cache", "past_key_values", "cache_params")
 
 
 class Attribution:
-    def __init__(self, label: Callable[[torch.Tensor, str], None]) -> None:
+    def __init__(
+        self,
+        label: Callable[[torch.Tensor, str], None],
+        on_change: Callable[[], None] = lambda: None,
+    ) -> None:
+        """``on_change`` is called when a module or an optimizer's step starts or ends."""
         self._label = label
+        self._on_change = on_change
         self._phase = "load"
         self._names: dict[nn.Module, str] = {}
         self._stack: list[str] = []
@@ -48,6 +54,7 @@ class Attribution:
             module: name or type(module).__name__ for name, module in model.named_modules()
         }
         self._phase, nothing = "forward", contextlib.nullcontext()
+        self._on_change()
         try:
             with (
                 register_module_forward_pre_hook(self._enter) if modules else nothing,
@@ -74,6 +81,7 @@ class Attribution:
             self._label_cache([value for name, value in output.items() if name in _CACHES])
 
     def _note_nodes(self) -> None:
+        self._on_change()
         if torch.is_grad_enabled():
             self._node_numbers.append(private.next_node_number())
             self._node_modules.append(self._stack[-1] if self._stack else "(step)")
@@ -90,10 +98,12 @@ class Attribution:
 
     def _start_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._phase = "optimizer"
+        self._on_change()
         self._label_gradients([p for group in optimizer.param_groups for p in group["params"]])
 
     def _end_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._phase = "forward"
+        self._on_change()
         for state in optimizer.state.values():
             for tensor in tensors_in(list(state.values())):
                 self._label(tensor, OPTIMIZER_STATE)

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from .._core.error_kinds import causes
-from .._core.errors import InvalidInput, Unsupported, one_line
+from .._core.errors import InvalidInput, Undecidable, Unsupported, one_line
+from .._core.result import DEVICE, META
 from .._core.workload import Workload
 from . import private
 from .compiling import token_shape
@@ -25,12 +26,12 @@ _MAX_NOTED = 10
 
 
 class Capture(logging.Handler):
-    """A simulation runs AOTAutograd's forward and backward graphs as they are, before fusion."""
+    """``meta`` runs AOTAutograd's forward and backward graphs as they are, before fusion."""
 
-    def __init__(self, *, simulated: bool) -> None:
+    def __init__(self, engine: str) -> None:
         super().__init__()
-        self._backend = private.backend("aot_eager" if simulated else "inductor")
-        self._simulated = simulated
+        self._backend = private.backend("aot_eager" if engine == META else "inductor")
+        self._engine = engine
         self._breaks: dict[str, None] = {}
         self._guards: list[private.LengthGuard] = []
         self._graphs = 0
@@ -43,7 +44,7 @@ class Capture(logging.Handler):
                 torch.compiler.set_stance("default", force_backend=self._compile),
                 private.graph_breaks_to(self),
                 private.visible_allocations(),
-                private.meta_literals() if self._simulated else contextlib.nullcontext(),
+                private.meta_literals() if self._engine == META else contextlib.nullcontext(),
             ):
                 yield
         except Exception as error:
@@ -63,7 +64,7 @@ class Capture(logging.Handler):
         if self._breaks and workload.compile is not True:
             raise InvalidInput(f"graph break at {next(iter(self._breaks))}", fix=_EAGER)
         notes = [f"graph break at {place}" for place in list(self._breaks)[:_MAX_NOTED]]
-        if self._simulated:
+        if self._engine == META:
             notes.append("compiled memory is that of the captured graphs, before fusion")
         if not self._graphs:
             notes.append("the step ran no compiled code")
@@ -93,9 +94,10 @@ class Capture(logging.Handler):
         for link in causes(error):
             inner = getattr(link, "inner_exception", link)
             if type(inner).__name__ in _NO_COMPILER:
-                raise Unsupported(
-                    f"this machine cannot compile: {one_line(inner, 160)}", fix=_EAGER
-                )
+                message = f"this machine cannot compile: {one_line(inner, 160)}"
+                if self._engine != DEVICE:  # the machine with the card may be able to
+                    raise Undecidable(message, transient=True)
+                raise Unsupported(message, fix=_EAGER)
         if private.is_graph_break(error):
             frames = [
                 (frame.filename, frame.lineno) for frame in getattr(error, "real_stack", None) or ()

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import gc
+import os
+from collections.abc import Iterator
 from typing import Any
 
 from .._core.device import Device
-from .._core.result import MEASURED, Memory
+from .._core.replay import replay
+from .._core.result import Memory, source_of
+from .._core.runtime import runtime_for
+from .._core.trace import CATEGORIES
 from .._core.units import GIB, MIB
+from . import private
+from .history import History
+from .libraries import drop_quantization_tables
 
 _IDLE = 64 * MIB  # what a display server or a monitor holds on an otherwise idle card
 _CONTEXT_GROWTH = GIB  # a context grows as kernels load (stas00/ml-engineering, debug/pytorch.md)
@@ -21,23 +32,51 @@ class Counters:
         self._backend = backend
         self._limit = None if capacity is None else max(capacity - device.context_bytes, 0)
         self._need = 0
+        self._history: History | None = None
 
-    def start(self) -> None:
-        self._backend.set_device(self.device.index or 0)
+    def clear(self) -> int:
+        """Free what earlier dry runs left on the card, and return the bytes that stay."""
+        drop_quantization_tables()
+        gc.collect()
+        private.drop_blas_workspaces(self._backend)
         self._backend.empty_cache()
-        if self._limit is not None and self.device.total_bytes:
-            self._backend.set_per_process_memory_fraction(self._limit / self.device.total_bytes)
+        return int(self._backend.memory_reserved())
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[History]:
+        """Apply the cap, and record the allocations of a run that starts on an empty card."""
+        self._backend.set_device(self.device.index or 0)
+        self.clear()
+        total = self.device.total_bytes
+        share = self._limit / total if self._limit is not None and total else 1.0
+        self._backend.set_per_process_memory_fraction(min(share, 1.0))
         self._backend.reset_peak_memory_stats()
+        self._need, self._history = 0, History(self._backend)
+        with self._history.recording():
+            yield self._history
 
     def reset(self) -> None:
+        assert self._history is not None
         self._need = max(self._need, self._peaks()[2])
+        self._history.mark_last_step()
         self._backend.reset_peak_memory_stats()
 
-    def read(self) -> Memory:
+    def read(self, engine: str) -> Memory:
+        """Return the counters' peaks, with the need and the breakdown that the history gives."""
+        assert self._history is not None
         allocated, reserved, need = self._peaks()
-        return Memory(
-            source=MEASURED,
-            required_bytes=max(self._need, need) + self.device.context_bytes,
+        need = max(self._need, need) + self.device.context_bytes
+        memory = Memory(source=source_of(engine), engine=engine, required_bytes=need)
+        if trace := self._history.trace():
+            memory = replay(trace, runtime_for(self.device, os.environ), self.capacity, engine)
+            breakdown = {**memory.breakdown, "cached_free": reserved - allocated}
+            # The replay's blocks can be rounded otherwise than the real ones were.
+            largest = max(CATEGORIES, key=breakdown.__getitem__)
+            breakdown[largest] += allocated - (memory.peak_allocated_bytes or 0)
+            memory = dataclasses.replace(memory, breakdown=breakdown)
+        return dataclasses.replace(
+            memory,
+            required_bytes=min(memory.required_bytes, self.capacity or memory.required_bytes),
             peak_allocated_bytes=allocated,
             peak_reserved_bytes=reserved,
         )

@@ -11,7 +11,7 @@ from .._core.error_kinds import ErrorKind, causes, classify_error
 from .._core.errors import InvalidInput, Undecidable, Unsupported, one_line
 from .._core.fields import QUANTIZED
 from .._core.project import is_project_file
-from .._core.result import Outcome, Result
+from .._core.result import DEVICE, Outcome, Result
 from .._core.support import sixteen_bit
 from .build import Builder
 from .hub import hub_trouble
@@ -30,6 +30,7 @@ class BadIndex(IndexError):
 class Diagnosis:
     def __init__(self, builder: Builder, site: Site, result: Callable[..., Result]) -> None:
         self._builder, self._site, self._result = builder, site, result
+        self._simulated = site.engine != DEVICE
 
     def of(self, error: BaseException) -> Result:
         if isinstance(error, InvalidInput | Unsupported):
@@ -59,7 +60,7 @@ class Diagnosis:
             return self._result(Outcome.INVALID, message=message)
         passing = (ErrorKind.OOM, ErrorKind.HOST_OOM, ErrorKind.NO_DEVICE, ErrorKind.DEVICE_ASSERT)
         transient = kind in passing or any(isinstance(link, OSError) for link in causes(error))
-        what = "simulation" if self._site.simulated else "dry run"
+        what = "simulation" if self._simulated else "dry run"
         return self._result(
             Outcome.UNKNOWN, message=f"the {what} failed: {message}", transient=transient
         )
@@ -76,7 +77,7 @@ class Diagnosis:
             return {"attention": _SIMPLER_ATTENTION[workload.attention]}
         if kind is ErrorKind.MISSING_PACKAGE and "requires the" in message:
             return {}  # transformers has named an optional dependency of this model
-        if self._site.simulated:
+        if self._simulated:
             return None
         if kind is ErrorKind.QUANTIZATION and workload.precision in QUANTIZED:
             return (
@@ -107,7 +108,7 @@ class Diagnosis:
             return False
         if isinstance(error, BadIndex):
             return self._builder.workload.inputs is not None
-        if self._site.simulated:
+        if self._simulated:
             about_tensors = any(word in str(error).lower() for word in ("meta", "cuda", "numpy"))
             wrong_keys = self._builder.workload.inputs is not None and "forward()" in str(error)
             plain = (raised_by_user or wrong_keys) and isinstance(error, _PLAIN_MISTAKES)

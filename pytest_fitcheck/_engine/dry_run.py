@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._core.result import MEASURED, SIMULATED, Outcome, Result
+from .._core.result import DEVICE, Outcome, Result, source_of
 from .._core.trace import WEIGHTS
 from .._core.workload import Workload
 from . import private, steps
 from .build import Builder
 from .capture import Capture
 from .diagnosis import Diagnosis
+from .history import History
 from .inputs import InputSpec, make_batch
 from .parallel import step_context
 from .site import Site
@@ -36,12 +37,13 @@ class DryRun:
         generator: steps.Generate = steps.generate,
         *,
         observer: Observer = contextlib.nullcontext,
+        history: History | None = None,
     ) -> None:
         """Load the model and take its steps."""
         site, tracker = self.site, self.site.tracker
-        pretrained = self.builder.workload.probe_weights == "pretrained" and not site.simulated
+        pretrained = self.builder.workload.probe_weights == "pretrained" and site.engine == DEVICE
         torch.manual_seed(0)
-        capture = Capture(simulated=site.simulated) if self.builder.workload.compile else None
+        capture = Capture(site.engine) if self.builder.workload.compile else None
         with _collector_off(), contextlib.ExitStack() as stack:
             if tracker:
                 self._track(tracker, stack)
@@ -53,6 +55,8 @@ class DryRun:
             if tracker:
                 tracker.label_live(WEIGHTS)
                 stack.enter_context(tracker.attribution.running(model, modules=not capture))
+            if history:
+                stack.enter_context(history.running(model, modules=not capture))
             batch = site.receive(lambda: make_batch(workload, InputSpec(model), site.device))
             stack.enter_context(observer(model))
             stack.enter_context(step_context(workload))
@@ -83,7 +87,8 @@ class DryRun:
         notes = (*self.builder.notes, *fields.pop("notes", ()))
         return Result(
             outcome=outcome,
-            source=SIMULATED if self.site.simulated else MEASURED,
+            source=source_of(self.site.engine),
+            engine=self.site.engine,
             defaults=self.builder.defaults,
             model=self.builder.profile,
             notes=tuple(dict.fromkeys(notes)),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import sys
 import warnings
 from typing import Any
 
@@ -17,3 +18,8 @@ def require(name: str, purpose: str) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return importlib.import_module(name)
+
+
+def drop_quantization_tables() -> None:
+    """bitsandbytes keeps them on the first device that used them, and another run may follow."""
+    getattr(sys.modules.get("bitsandbytes.functional"), "name2qmap", {}).clear()

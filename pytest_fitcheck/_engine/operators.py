@@ -151,14 +151,19 @@ def as_meta(tensor: torch.Tensor) -> torch.Tensor:
 
 def predicted_bytes(info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> int:
     """What an operator on real tensors is about to allocate; 0 if that cannot be told."""
+    return bytes_in(predicted_layout(info, args, kwargs))
+
+
+def predicted_layout(info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> object:
+    """The layouts of what an operator on real tensors is about to make, if they can be told."""
     if info.written or (info.reads_values and info.name != "index"):
-        return 0
+        return None
     try:
         key = signature_key(info, args, kwargs)
         if key not in _LAYOUTS:
             args, kwargs = map_tensors(as_meta, args), map_tensors(as_meta, kwargs)
             if "device" in kwargs or not tensors_in(args):
                 kwargs["device"] = _META
-        return bytes_in(result_layout(info, args, kwargs, key))
+        return result_layout(info, args, kwargs, key)
     except Exception:  # it has no meta kernel; the real one reports any mistake
-        return 0
+        return None

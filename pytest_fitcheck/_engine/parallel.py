@@ -59,12 +59,7 @@ def spread(model: nn.Module, workload: Workload, site: Site) -> nn.Module:
     if workload.parallel == "ddp":
         return site.replicate(model) if any(p.requires_grad for p in model.parameters()) else model
     units = blocks(model)
-    in_units = {parameter for unit in units for parameter in unit.parameters()}
-    rest = [parameter for parameter in model.parameters() if parameter not in in_units]
-    largest = max(
-        sum(p.nbytes for p in group) for group in (rest, *(u.parameters() for u in units))
-    )
-    with site.sharding(model, largest // mesh_shape(workload)[1]):
+    with site.sharding(model, _largest_unit_bytes(model, units) // mesh_shape(workload)[1]):
         mesh = init_device_mesh(site.device.type, mesh_shape(workload), mesh_dim_names=("dp", "tp"))
         if "tp" in (workload.parallel or ""):
             _split_tensors(model, mesh["tp"], workload.loss_parallel)
@@ -73,6 +68,13 @@ def spread(model: nn.Module, workload: Workload, site: Site) -> nn.Module:
                 fully_shard(unit, mesh=mesh["dp"])
     site.place(model)
     return model
+
+
+def _largest_unit_bytes(model: nn.Module, units: list[nn.Module]) -> int:
+    """Keep no parameter beyond this call: FSDP moves each to the card, and then replaces it."""
+    in_units = {parameter for unit in units for parameter in unit.parameters()}
+    rest = [parameter for parameter in model.parameters() if parameter not in in_units]
+    return max(sum(p.nbytes for p in group) for group in (rest, *(u.parameters() for u in units)))
 
 
 def step_context(workload: Workload) -> contextlib.AbstractContextManager[Any]:

@@ -90,9 +90,7 @@ def _replace_layers(model: Any, settings: Any) -> Any:
 def _pack(layer: Any, weight: torch.Tensor, transposed: bool, site: Site, stored: bool) -> Any:
     """As ``Bnb4bitQuantize`` and ``Bnb8bitQuantize`` in transformers do it."""
     bnb = require("bitsandbytes", "quantization")
-    values = site.fetch(weight)
-    if stored and site.tracker:
-        site.tracker.discharge(values)
+    values = site.fetch_uncounted(weight) if stored else site.fetch(weight)
     matrix = (values.T if transposed else values).contiguous()
     if isinstance(layer, bnb.nn.Linear8bitLt):
         rows, scales, _ = bnb.functional.int8_vectorwise_quant(

@@ -13,7 +13,7 @@ import torch
 from .._core.device import Device
 from .._core.error_kinds import ErrorKind, classify_error
 from .._core.replay import replay
-from .._core.result import MEASURED, Memory, Outcome, Result
+from .._core.result import DEVICE, Memory, Outcome, Result, source_of
 from .._core.runtime import Runtime
 from .._core.units import format_size
 from .._core.workload import Workload
@@ -38,7 +38,8 @@ def measure(
             result = _tracked(workload, device, capacity, free, sentry.watching)
         else:
             backend = torch.xpu if device.kind == "xpu" else torch.cuda
-            result = _counted(workload, Counters(backend, device, capacity), others, sentry)
+            counters = Counters(backend, device, capacity)
+            result = counted(workload, Site(device), counters, others, sentry.watching)
         return (
             _with_numerics(result, workload, device, sentry)
             if result.outcome is Outcome.OK
@@ -101,45 +102,34 @@ def _tracked(
                 f"only {format_size(free)} of RAM is free just now, and the dry run needs more"
             )
             return run.result(Outcome.UNKNOWN, message=message, transient=True)
-        return run.result(Outcome.OOM, memory=_more_than(capacity))
-    memory = replay(tracker.trace, Runtime(), capacity, MEASURED)
+        return run.result(Outcome.OOM, memory=_more_than(capacity, DEVICE))
+    memory = replay(tracker.trace, Runtime(), capacity, DEVICE)
     fits = capacity is None or memory.required_bytes <= capacity
     return run.result(Outcome.OK if fits else Outcome.OOM, memory=memory)
 
 
-def _counted(workload: Workload, counters: Counters, others: int | None, sentry: Sentry) -> Result:
-    run = DryRun(workload, Site(counters.device))
+def counted(
+    workload: Workload, site: Site, counters: Counters, others: int | None, observer: Observer
+) -> Result:
+    """Run a workload under a card's own allocator, real or virtual, and read its counters."""
+    run = DryRun(workload, site)
     try:
-        counters.start()
-        run.run(counters.reset, observer=sentry.watching)
-        memory = counters.read()
+        with counters.counting() as history:
+            run.run(counters.reset, observer=observer, history=history)
+            memory = counters.read(site.engine)
     except BaseException as error:
         if classify_error(error) is not ErrorKind.OOM:
             return run.failure(error)
         if counters.capacity is None or counters.crowded(others):
             message = "it ran out of memory on a card that other processes were using"
             return run.result(Outcome.UNKNOWN, message=message, transient=True)
-        return run.result(Outcome.OOM, memory=_more_than(counters.capacity))
-    # Tracking changes what autograd allocates, so the breakdown takes a run of its own.
-    gc.collect()
-    detail = _tracked(workload, counters.device, None, None, contextlib.nullcontext).memory
-    if detail is not None:
-        allocated, reserved = memory.peak_allocated_bytes or 0, memory.peak_reserved_bytes or 0
-        unseen = max(allocated - (detail.peak_allocated_bytes or 0), 0)
-        breakdown = {
-            **detail.breakdown,
-            "temporaries": detail.breakdown["temporaries"] + unseen,
-            "cached_free": reserved - allocated,
-            "context": counters.device.context_bytes,
-        }
-        memory = dataclasses.replace(
-            memory, breakdown=breakdown, phases=detail.phases, peak_module=detail.peak_module
-        )
+        return run.result(Outcome.OOM, memory=_more_than(counters.capacity, site.engine))
     return run.result(Outcome.OK, memory=memory)
 
 
-def _more_than(capacity: int) -> Memory:
-    return Memory(source=MEASURED, required_bytes=capacity + 1, at_least=True)
+def _more_than(capacity: int, engine: str) -> Memory:
+    source = source_of(engine)
+    return Memory(source=source, engine=engine, required_bytes=capacity + 1, at_least=True)
 
 
 def _return_ram() -> None:

@@ -13,27 +13,26 @@ from dataclasses import dataclass
 from .._core.device import Device
 from .._core.errors import LARGEST_SIZE
 from .._core.replay import replay
-from .._core.result import SIMULATED, Memory, Outcome, Result
-from .._core.runtime import NCCL_BYTES, Runtime, runtime_for
+from .._core.result import META, SIMULATED, Memory, Outcome, Result
+from .._core.runtime import NCCL_NOTE, Runtime, runtime_for
 from .._core.search import largest_passing
 from .._core.support import default_compute_dtype
 from .._core.trace import Trace, rescaled
-from .._core.units import format_size
 from .._core.workload import Workload
 from .dry_run import DryRun
+from .guesses import OBJECTIONS, assumption_note, undecided
 from .simulator import generation
 from .simulator.autocast import device_autocast
 from .simulator.cluster import fake_cluster
 from .simulator.kernels import device_kernels
+from .simulator.other_code import noticing_other_code
 from .simulator.presence import cuda_present
 from .simulator.site import SimulatedSite
 from .simulator.stand_ins import stand_ins
-from .simulator.tracer import Choice, Tracer
+from .simulator.tracer import Choice, Deferred, Tracer
 
 _PRIME = 101
 _KEPT_EVENTS = 2_000_000
-# A program that raises one of these on a guessed value has said that the value cannot occur.
-_OBJECTIONS = (AssertionError, ValueError, FloatingPointError)
 _SIZE_OVERFLOW = re.compile(
     r"(size|[Ss]tride) calculation overflowed|numel: integer .* overflow"
     r"|argument 'size' .*Overflow when unpacking"
@@ -52,12 +51,19 @@ class _Traced:
     """It ends in a tensor that is too large for torch to describe."""
 
 
-_traces: dict[tuple[str, str], list[list[_Traced]]] = {}
+_traces: dict[tuple[str, str, bool], list[list[_Traced]]] = {}
 
 
-def simulate(workload: Workload, device: Device, capacity: int | None, identity: str) -> Result:
-    """Calls with one ``identity`` share a trace among the cards that would run the same kernels."""
-    runs = _traces_for(workload, device, identity)
+def simulate(
+    workload: Workload, device: Device, capacity: int | None, identity: str, *, defers: bool = False
+) -> Result:
+    """Calls with one ``identity`` share a trace among the cards that would run the same kernels.
+
+    One that ``defers`` stops at code that it would trace otherwise than a card runs it.
+    """
+    runs = _traces_for(workload, device, identity, defers)
+    if deferred := [run.result for run in runs if run.result.deferred]:
+        return deferred[0]
     completed = [run for run in runs if run.result.outcome is Outcome.OK]
     if not completed:
         alike = all(run.result == runs[0].result for run in runs)  # else a guess may be to blame
@@ -67,30 +73,22 @@ def simulate(workload: Workload, device: Device, capacity: int | None, identity:
             else dataclasses.replace(runs[0].result, outcome=Outcome.UNKNOWN)
         )
     runtime = runtime_for(device, os.environ)
-    memories = [replay(run.trace, runtime, capacity, SIMULATED) for run in completed]
+    memories = [replay(run.trace, runtime, capacity, META) for run in completed]
     memory = max(memories, key=lambda candidate: candidate.required_bytes)
     if any(run.cut_short for run in completed):
-        memory = Memory(source=SIMULATED, required_bytes=LARGEST_SIZE, at_least=True)
+        memory = Memory(source=SIMULATED, engine=META, required_bytes=LARGEST_SIZE, at_least=True)
     places = ", ".join(list(dict.fromkeys(place for run in runs for place in run.guesses))[:3])
     notes = [*completed[0].result.notes, *runtime.notes]
     if workload.parallel and device.kind != "cpu":
-        notes.append(
-            f"figures are for each card, and the context has {format_size(NCCL_BYTES)} for NCCL"
-        )
+        notes.append(NCCL_NOTE)
     if places:
-        notes.append(
-            f"tensor values were assumed at {places}; the figures are for the costlier guess"
-        )
+        notes.append(assumption_note(places))
     result = dataclasses.replace(completed[0].result, memory=memory, notes=tuple(notes))
     if capacity is None or memory.required_bytes <= capacity:
         return result
     if _overflows_anyway(runs, memories, runtime, capacity):
         return dataclasses.replace(result, outcome=Outcome.OOM)
-    message = (
-        f"whether it fits depends on tensor values at {places}; "
-        f"with some it needs {format_size(memory.required_bytes)} (simulated)"
-    )
-    return dataclasses.replace(result, outcome=Outcome.UNKNOWN, message=message)
+    return undecided(result, places)
 
 
 def predict_batch(workload: Workload, device: Device, capacity: int, budget: int) -> Result:
@@ -101,9 +99,7 @@ def predict_batch(workload: Workload, device: Device, capacity: int, budget: int
     runtime = runtime_for(device, os.environ)
 
     def measure(size: int) -> tuple[bool, int]:
-        need = replay(
-            rescaled(run.trace, _PRIME, size), runtime, capacity, SIMULATED
-        ).required_bytes
+        need = replay(rescaled(run.trace, _PRIME, size), runtime, capacity, META).required_bytes
         return need <= budget, need
 
     found = largest_passing(range(1, workload.batch_size + 1), measure, budget=budget)
@@ -131,6 +127,7 @@ def simulating(tracer: Tracer, *, compiles: bool = False) -> Iterator[None]:
         device_kernels(tracer),
         device_autocast(tracer),
         stand_ins(tracer, compiles=compiles),
+        contextlib.nullcontext() if compiles else noticing_other_code(tracer),
         contextlib.nullcontext() if compiles else cuda_present(tracer.cuda_rules),
     ):
         yield
@@ -144,18 +141,18 @@ def _overflows_anyway(
     if not unexplored and all(memory.required_bytes > capacity for memory in memories):
         return True
     certain = Trace(runs[0].trace.events[: min(runs[0].guesses.values())])
-    return replay(certain, runtime, capacity, SIMULATED).required_bytes > capacity
+    return replay(certain, runtime, capacity, META).required_bytes > capacity
 
 
-def _traces_for(workload: Workload, device: Device, identity: str) -> list[_Traced]:
-    key = identity, device.kind
+def _traces_for(workload: Workload, device: Device, identity: str, defers: bool) -> list[_Traced]:
+    key = identity, device.kind, defers
     for runs in _traces.get(key, []):
         choices = [choice for run in runs for choice in run.choices.items()]
         if all(rule(device, *facts) == answer for (rule, facts), answer in choices):
             return runs
-    runs = [_trace(workload, device, generous=True)]
-    if runs[0].guesses:
-        runs.append(_trace(workload, device, generous=False))
+    runs = [_trace(workload, device, generous=True, defers=defers)]
+    if runs[0].guesses and not runs[0].result.deferred:
+        runs.append(_trace(workload, device, generous=False, defers=defers))
     kept = sum(len(run.trace.events) for known in _traces.values() for rs in known for run in rs)
     if kept > _KEPT_EVENTS:
         _traces.clear()
@@ -163,20 +160,24 @@ def _traces_for(workload: Workload, device: Device, identity: str) -> list[_Trac
     return runs
 
 
-def _trace(workload: Workload, device: Device, *, generous: bool) -> _Traced:
-    tracer = Tracer(device, generous=generous)
+def _trace(workload: Workload, device: Device, *, generous: bool, defers: bool = False) -> _Traced:
+    tracer = Tracer(device, generous=generous, defers=defers)
     run = DryRun(workload, SimulatedSite(tracer))
     ruled_out = cut_short = False
     try:
         with simulating(tracer, compiles=bool(workload.compile)), fake_cluster(workload):
+            if "fsdp" in (workload.parallel or ""):
+                tracer.differs("FSDP's side streams keep caches of their own")
             run.run(tracer.mark_last_step, functools.partial(generation.generate, tracer))
         result = run.result(Outcome.OK, notes=tracer.notes)
+    except Deferred as error:
+        result = run.result(Outcome.UNKNOWN, message=str(error), deferred=True)
     except BaseException as error:
         cut_short = bool(_SIZE_OVERFLOW.search(str(error)))
         if cut_short:
             tracer.allocate(LARGEST_SIZE)
         result = run.result(Outcome.OK) if cut_short else run.failure(error)
-        ruled_out = isinstance(error, _OBJECTIONS)
+        ruled_out = isinstance(error, OBJECTIONS)
     if "compute_dtype" in result.defaults:
         tracer.choose(default_compute_dtype)
     return _Traced(result, tracer.finish(), tracer.guesses, tracer.choices, ruled_out, cut_short)

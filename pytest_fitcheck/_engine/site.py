@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from .._core.device import Device
+from .._core.result import DEVICE, META
 from . import private
 from .operators import tensors_in
 from .tracker import Tracker
@@ -21,7 +22,7 @@ _STANDARD_DEVIATION = 0.02  # transformers' usual initializer_range
 class Site:
     """A real device. With a tracker, it also tells that what comes onto the device."""
 
-    simulated = False
+    engine = DEVICE
 
     def __init__(self, hardware: Device, tracker: Tracker | None = None) -> None:
         self.hardware = hardware
@@ -66,6 +67,17 @@ class Site:
     def untracked(self) -> contextlib.AbstractContextManager[Any]:
         return self.tracker.paused() if self.tracker else contextlib.nullcontext()
 
+    def tracked(self) -> contextlib.AbstractContextManager[Any]:
+        """Count tensors again within ``untracked``."""
+        return self.tracker.resumed() if self.tracker else contextlib.nullcontext()
+
+    def fetch_uncounted(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A weight on the device that a real load would not have put there."""
+        fetched = self.fetch(tensor)
+        if self.tracker:
+            self.tracker.discharge(fetched)
+        return fetched
+
     def fetch(self, tensor: torch.Tensor, *, weight: bool = True) -> torch.Tensor:
         """A weight or a buffer, on the device. A placeholder becomes random numbers."""
         if not tensor.is_meta:
@@ -97,7 +109,7 @@ class Site:
 
     def receive(self, make: Callable[[], Any]) -> Any:
         """The batch that ``make`` builds for the device."""
-        with self.untracked() if self.simulated else contextlib.nullcontext():
+        with self.untracked() if self.engine == META else contextlib.nullcontext():
             batch = make()
         for tensor in tensors_in(private.tree_leaves(batch)):
             self._noted(tensor)

@@ -12,6 +12,8 @@ from typing import Any
 import pytest
 
 from .._checker import Checker
+from .._core.errors import InvalidInput
+from .._engines import require_virtual_gpu
 from .containment import Containment
 from .gatekeeper import Gatekeeper
 from .gauge import Gauge
@@ -37,6 +39,12 @@ def activate(config: pytest.Config) -> None:
         )
     checker = config.stash[CHECKER] = Checker(checker_settings, progress=progress)
     config.add_cleanup(checker.close)
+    if checker_settings.probe == "virtual":
+        targets = [checker.named_target(name) for name in settings.targets]
+        try:
+            require_virtual_gpu(targets or [checker.local_target()])
+        except InvalidInput as error:
+            raise pytest.UsageError(f"--fitcheck-probe: {error}") from None
     gauge = Gauge(lambda: checker.hardware.device)
     config.add_cleanup(gauge.stop)
 

@@ -9,8 +9,9 @@ import pytest
 
 from .._checker import Checker
 from .._core import fleet
+from .._core.device import on_virtual_cards
 from .._core.gates import growth
-from .._core.result import MEASURED, SIMULATED
+from .._core.result import MEASURED, SIMULATED, metered_source
 from .._report import siblings
 from .._report.run import Run, count
 from .settings import Settings
@@ -75,6 +76,8 @@ class Collector:
             settings.record or any(settings.peaks.values())
         ):
             run.remarks.append(f"{settings.lock_path.name} has no peaks to check for drift")
+        if on_virtual_cards() and not settings.plan:
+            run.remarks.append("these tests ran on a virtual GPU, so none has passed on a card")
         local = self._checker.local_target()
         run.capacity_bytes, run.context_bytes = local.capacity_bytes, local.device.context_bytes
         run.failures += settings.gates.tripped({**found, "drift": list(run.drift)})
@@ -103,7 +106,7 @@ class Collector:
     def _note_peaks(self, run: Run, nodeid: str, test: dict[str, Any]) -> list[str]:
         """Put a test's peaks in the run's record, and say how they have drifted."""
         if peak := test.get("peak"):
-            run.peaks[MEASURED].setdefault(peak["device"], {})[nodeid] = peak["bytes"]
+            run.peaks[metered_source()].setdefault(peak["device"], {})[nodeid] = peak["bytes"]
             return list(peak["drift"])
         drift = []
         for case in test.get("cases", ()) if self._settings.plan else ():

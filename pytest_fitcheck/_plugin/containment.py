@@ -11,6 +11,7 @@ import pytest
 
 from .._core.error_kinds import ErrorKind, causes, classify_error
 from .._core.errors import one_line
+from .._core.result import metered_source, origin
 from .._core.units import format_size
 from .._profiles import nvml
 from .state import PEAK, RULING, halt, record_of
@@ -53,11 +54,12 @@ class Containment:
         ruling = item.stash.get(RULING, None)
         case, predicted = ruling and ruling.here, "nothing"
         if case and case.required_bytes is not None:
-            predicted = f"{format_size(case.required_bytes)} ({case.required_source})"
+            source = origin(case.required_source or case.source, case.engine)
+            predicted = f"{format_size(case.required_bytes)} ({source})"
         peak = item.stash.get(PEAK, None)
-        actual = (
-            "not measured" if peak is None else f"{format_size(peak)} (measured) before it failed"
-        )
+        actual = "not measured"
+        if peak is not None:
+            actual = f"{format_size(peak)} ({metered_source()}) before it failed"
         others = [*self._holders(), *nvml.other_processes()]
         return (
             f"predicted: {predicted}\nactual: {actual}\n"

@@ -135,6 +135,7 @@ def _properties(ruling: Ruling) -> list[tuple[str, object]]:
         "target": case.target,
         "reason": case.reason,
         "source": case.source,
+        "engine": case.engine,
         "model": case.requested.describe()["model"],
         "required_bytes": case.required_bytes,
         "capacity_bytes": case.capacity_bytes,

@@ -11,7 +11,7 @@ import pytest
 from .._checker import Checker
 from .._core.batch_search import release_cached_memory
 from .._core.gates import growth, misdeclared
-from .._core.result import MEASURED
+from .._core.result import metered_source
 from .._core.runtime import runtime_for
 from .._core.units import MIB
 from .gauge import Gauge
@@ -103,7 +103,9 @@ class Metering:
         )
 
     def _recorded(self, item: pytest.Item) -> int | None:
-        return self._settings.recorded_peak(item.nodeid, self._checker.device_kind)
+        return self._settings.recorded_peak(
+            item.nodeid, self._checker.device_kind, metered_source()
+        )
 
     def _peak_record(self, item: pytest.Item) -> dict[str, Any]:
         peak, tolerance = item.stash[PEAK], self._settings.drift_tolerance
@@ -113,7 +115,7 @@ class Metering:
         declared = ruling.marking.workload.memory if ruling and need else None
         need += self._checker.hardware.device.context_bytes
         drift = [
-            growth(peak, self._recorded(item), tolerance, MEASURED),
+            growth(peak, self._recorded(item), tolerance, metered_source()),
             misdeclared(need, declared, tolerance),
         ]
         return {

@@ -12,7 +12,7 @@ OPTIONS: dict[str, tuple[str | None, str]] = {
     "fitcheck_plan": (None, "decide and report, but run no fixture and no test"),
     "fitcheck_target": ("CARDS", "decide for these cards, such as t4,a100-80gb or 2xt4"),
     "fitcheck_memory": ("SIZE", "cap the device's capacity, as in 2GiB"),
-    "fitcheck_probe": ("HOW", "simulate, real, or auto (default): confirm on an accelerator"),
+    "fitcheck_probe": ("HOW", "simulate, virtual, real, or auto (default): simulate, then confirm"),
     "fitcheck_heal": ("HOW", "for marks without heal: safe (default) or all; off overrides marks"),
     "fitcheck_json": ("PATH", "write the report as JSON"),
     "fitcheck_patch": ("PATH", "write the healed settings as YAML"),

@@ -31,9 +31,12 @@ class Reporter:
     def pytest_report_header(self) -> list[str]:
         settings, checker = self._settings, self._checker
         targets = [checker.named_target(name) for name in settings.targets]
-        return terminal.header(
+        lines = terminal.header(
             checker.hardware, targets, settings.checker.probe, settings.checker.cap_bytes
         )
+        cards = [t for t in targets if not t.local and settings.checker.probe == "auto"]
+        causes = dict.fromkeys(filter(None, map(checker.engines.why_no_virtual_gpu, cards)))
+        return lines + [f"  not confirmed on a virtual GPU: {cause}" for cause in causes]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._collector.add(report)

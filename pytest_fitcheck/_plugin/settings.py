@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from .._checker import PROBES, CheckerSettings
+from .._checker import CheckerSettings
 from .._core.errors import InvalidInput
 from .._core.gates import CONDITIONS, Gates
 from .._core.ladder import Limits
 from .._core.lockfile import Peaks, read_peaks
 from .._core.result import MEASURED
 from .._core.units import parse_size
+from .._engines import PROBES
 from .._profiles.catalogue import catalogue, parse_target
 from .._profiles.requirement import parse_requirement
 from .lanes import LaneFilter, read_lanes

@@ -13,12 +13,14 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from .._core.device import on_virtual_cards
 from .._core.files import write_atomically
 
 _PACKAGE = Path(__file__).parent.parent
 _RELEVANT_VARIABLES = (
     "PYTORCH_",
     "TORCH_",
+    "TORCHINDUCTOR_",
     "CUBLAS",
     "BNB_",
     "TRANSFORMERS_",
@@ -51,9 +53,10 @@ def software() -> str:
         with contextlib.suppress(OSError):
             names = os.listdir(entry or ".")  # noqa: PTH208
             releases += [name for name in names if name.endswith(".dist-info")]
-    code = [file_digest(str(path)) for path in sorted(_PACKAGE.rglob("*.py"))]
+    own = sorted(path for path in _PACKAGE.rglob("*") if path.suffix in (".py", ".c", ".h"))
+    code = [file_digest(str(path)) for path in own]
     variables = {k: v for k, v in os.environ.items() if k.startswith(_RELEVANT_VARIABLES)}
-    return digest([sys.version, sorted(set(releases)), code, variables])
+    return digest([sys.version, sorted(set(releases)), code, variables, on_virtual_cards()])
 
 
 class Cache:

@@ -9,14 +9,15 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._core.device import Target
+from .._core.device import Target, device_from_json
 from .._core.errors import Undecidable
-from .._core.result import MEASURED, SIMULATED, Outcome, Result
+from .._core.result import MEASURED, SIMULATED, VIRTUAL, Outcome, Result
 from .._core.units import MIB
 from .._core.workload import Workload
 from .cache import Cache, digest, software
 from .client import Worker
-from .wire import encode_workload, source_of
+from .virtual_workers import VirtualWorkers
+from .wire import encode_workload, unanswered
 
 Progress = Callable[[str | None, float], None]
 """Told what is being waited for and for how many seconds, and ``None`` when the wait is over."""
@@ -46,6 +47,7 @@ class Prober:
         free_ram: Callable[[], int],
         progress: Progress | None = None,
         worker: Worker | None = None,
+        virtual_workers: VirtualWorkers | None = None,
         run_cache: Cache | None = None,
     ) -> None:
         """``run_cache`` is shared with this run's other processes on the host, and ends with it."""
@@ -56,11 +58,18 @@ class Prober:
         self._progress = progress or (lambda what, seconds: None)
         self._host_worker = worker or host_worker()
         self._card_worker = Worker()
+        self._virtual_workers = virtual_workers or VirtualWorkers()
         self._results: dict[str, Result] = {}
         self._session = os.urandom(8).hex()
 
-    def simulate(self, workload: Workload, target: Target) -> Result:
-        return self._dry_run(SIMULATED, workload, target)
+    def simulate(self, workload: Workload, target: Target, *, defers: bool = False) -> Result:
+        """On ``meta``. One that ``defers`` stops at code that a card would run otherwise."""
+        return self._dry_run(SIMULATED, workload, target, defers=defers)
+
+    def run_virtually(self, workload: Workload, target: Target) -> Result:
+        """On as many virtual cards as the mark asks for. One rank stands for all of its kind."""
+        cards = 1 if workload.parallel else workload.gpus or 1
+        return self._dry_run(VIRTUAL, workload, target, cards=cards)
 
     def measure(self, workload: Workload, target: Target, prepare: Prepare) -> Result:
         return self._dry_run(MEASURED, workload, target, prepare)
@@ -100,6 +109,7 @@ class Prober:
 
     def close(self) -> None:
         self._host_worker.close()
+        self._virtual_workers.close()
         self.release_card()
 
     @functools.cached_property
@@ -121,21 +131,21 @@ class Prober:
         result = self._results.get(key) or self._stored(key)
         if result is None:
             started = time.monotonic()
-            what = f"dry run of {workload.describe()['model']} on {target.label} ({how})"
+            way = "virtual GPU" if how == VIRTUAL else how
+            what = f"dry run of {workload.describe()['model']} on {target.label} ({way})"
 
             def tick() -> None:
                 self._progress(what, time.monotonic() - started)
 
             on_card = how == MEASURED and target.device.kind != "cpu"
-            worker = self._card_worker if on_card else self._host_worker
             try:
-                full = {**request, "device": device, **prepare()}
+                full = request if how == VIRTUAL else {**request, "device": device, **prepare()}
                 with (self._run_cache or self._cache).turn(key, self._timeout, tick):
-                    result = self._stored(key) or self._ask(worker, key, full, tick)
+                    result = self._stored(key) or self._ask(key, full, tick)
             finally:
                 self._progress(None, 0)
             if on_card and result.outcome not in (Outcome.OK, Outcome.OOM):
-                worker.close()  # its context may be poisoned
+                self.release_card()  # its context may be poisoned
         self._results[key] = result if result.cached else dataclasses.replace(result, cached=True)
         return result
 
@@ -143,20 +153,24 @@ class Prober:
         data = self._cache.get(key) or (self._run_cache.get(key) if self._run_cache else None)
         return None if data is None else Result.from_json({**data, "cached": True})
 
-    def _ask(
-        self, worker: Worker, key: str, request: dict[str, Any], tick: Callable[[], None]
-    ) -> Result:
+    def _worker_for(self, request: Mapping[str, Any]) -> Worker:
+        if request["do"] == VIRTUAL:
+            return self._virtual_workers.on(device_from_json(request["device"]), request["cards"])
+        on_card = request["do"] == MEASURED and request["device"]["kind"] != "cpu"
+        return self._card_worker if on_card else self._host_worker
+
+    def _ask(self, key: str, request: dict[str, Any], tick: Callable[[], None]) -> Result:
         try:
+            worker = self._worker_for(request)
             worker.ask({**request, "do": "import"}, timeout=_START_SECONDS, tick=tick)
             ram = max(self._free_ram() - _RAM_MARGIN, _RAM_MARGIN)
             request = {**request, "free_ram": ram, "session": self._session}
             reply = worker.ask(request, timeout=self._timeout, ram_limit=ram, tick=tick)
             result, files = Result.from_json(reply["result"]), reply["files"]
+            if reply.get("spent"):
+                worker.close()
         except Undecidable as error:
-            source, files = source_of(request), {}
-            result = Result(
-                outcome=Outcome.UNKNOWN, source=source, message=str(error), transient=True
-            )
+            result, files = unanswered(request, str(error)), {}
         for cache in (self._run_cache, None if result.transient else self._cache):
             if cache:
                 cache.put(key, dataclasses.asdict(result), files)

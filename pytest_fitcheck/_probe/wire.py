@@ -12,9 +12,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .._core.device import on_virtual_cards
 from .._core.errors import InvalidInput
 from .._core.fields import is_config
-from .._core.result import MEASURED, SIMULATED
+from .._core.result import DEVICE, MEASURED, META, VIRTUAL, Outcome, Result, source_of
 from .._core.workload import Workload
 
 PREFIX = b"fitcheck:"
@@ -58,8 +59,23 @@ def decode_workload(data: Mapping[str, Any]) -> Workload:
     return Workload(**fields)
 
 
-def source_of(request: Mapping[str, Any]) -> str:
-    return MEASURED if request["do"] == MEASURED else SIMULATED
+def engine_of(request: Mapping[str, Any]) -> str:
+    """Return the engine that answers a request. On virtual cards, no run on a card is real."""
+    if request["do"] != MEASURED:
+        return VIRTUAL if request["do"] == VIRTUAL else META
+    return VIRTUAL if on_virtual_cards() and request["device"]["kind"] == "cuda" else DEVICE
+
+
+def unanswered(request: Mapping[str, Any], message: str) -> Result:
+    """Return the result of a dry run that was lost for a cause that may pass."""
+    engine = engine_of(request)
+    return Result(
+        outcome=Outcome.UNKNOWN,
+        source=source_of(engine),
+        engine=engine,
+        message=message,
+        transient=True,
+    )
 
 
 def runs_user_code(data: Mapping[str, Any]) -> bool:

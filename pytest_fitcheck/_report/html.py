@@ -9,7 +9,7 @@ from pathlib import Path
 from .._core.units import format_size
 from . import charts
 from .run import Case, Run, machine
-from .tables import attempt_rows, matrix_rows, printable
+from .tables import attempt_rows, matrix_rows, printable, source_in
 from .watching import Watched, stats_rows, watch_lines
 
 
@@ -60,9 +60,7 @@ def _case(case: Case, anchor: str) -> str:
     facts += [f"{field} comes from the argument {name}" for field, name in case["bindings"].items()]
     if case["phases"]:
         phases = ", ".join(f"{name} {format_size(size)}" for name, size in case["phases"].items())
-        facts.append(
-            f"peaks ({case['required_source']}): {phases}; highest in {case['peak_module']}"
-        )
+        facts.append(f"peaks ({source_in(case)}): {phases}; highest in {case['peak_module']}")
     parts = [
         f'<h2><span class="{verdict}">{verdict}</span> {text(case["nodeid"])}'
         f" <small>on {text(case['target'])}</small></h2><p>{text(case['reason'])}</p>",

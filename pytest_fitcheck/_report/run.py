@@ -10,7 +10,7 @@ from typing import Any
 from .._core.decision import Verdict
 from .._core.fleet import Lanes
 from .._core.lockfile import Peaks
-from .._core.result import MEASURED, SIMULATED
+from .._core.result import MEASURED, SIMULATED, metered_source
 from .._core.units import format_size
 
 Case = Mapping[str, Any]
@@ -65,7 +65,7 @@ class Run:
         for test, changes in self.drift.items():
             yield from (f"drift: {test}: {change}" for change in changes)
         for owner, size in self.leaks.items():
-            yield f"left behind: {owner} keeps {format_size(size)} (measured)"
+            yield f"left behind: {owner} keeps {format_size(size)} ({metered_source()})"
 
     def background(self) -> Iterator[str]:
         """Sentences on lanes, workers and what was recorded."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .._core.decision import Verdict
 from .._core.fleet import card_for
+from .._core.result import SIMULATED, VIRTUAL
 from .._core.units import format_size
 from .run import Case, Run
 
@@ -31,11 +32,11 @@ def matrix_rows(run: Run, *, needs: bool) -> list[list[str]]:
 def _cell(case: Case, needs: bool) -> str:
     if not needs or case["required_bytes"] is None:
         return str(case["verdict"])
-    return f"{case['verdict']}, {need_of(case)} ({case['required_source']})"
+    return f"{case['verdict']}, {need_of(case)} ({source_in(case)})"
 
 
 def attempt_rows(case: Case) -> list[list[str]]:
-    sources = {attempt["required_source"] for attempt in case["attempts"]} - {None}
+    sources = {source_in(attempt) for attempt in case["attempts"]} - {""}
     uniform = len(sources) <= 1
     title = next(iter(sources), "need") if uniform else "need"
     rows = [["precision", "length", "batch", "LoRA", "checkpoint", "result", title, "strategy"]]
@@ -43,7 +44,7 @@ def attempt_rows(case: Case) -> list[list[str]]:
         workload, lora = attempt["workload"], attempt["workload"]["lora"]
         rank = lora.get("r", 8) if isinstance(lora, dict) else 8 if lora is True else lora
         accumulation = f"x{workload['grad_accum']}" if workload["grad_accum"] > 1 else ""
-        need = need_of(attempt) + ("" if uniform else f" {attempt['required_source'] or ''}")
+        need = need_of(attempt) + ("" if uniform else f" {source_in(attempt)}")
         rows.append(
             [
                 workload["precision"] or "own",
@@ -61,6 +62,12 @@ def attempt_rows(case: Case) -> list[list[str]]:
             ]
         )
     return rows
+
+
+def source_in(record: Case) -> str:
+    """Return where the need of a case or of an attempt comes from, if it has one."""
+    virtual = record["engine"] == VIRTUAL and record["required_source"] == SIMULATED
+    return "virtual GPU" if virtual else record["required_source"] or ""
 
 
 def need_of(record: Case) -> str:

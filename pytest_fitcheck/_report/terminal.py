@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .._core.decision import Verdict
-from .._core.device import Device, Hardware, Target
+from .._core.device import Device, Hardware, Target, on_virtual_cards
 from .._core.units import format_size
 from .._core.workload import spell
 from .run import Case, Run, count
-from .tables import attempt_rows, has_story, matrix_rows, need_of, printable
+from .tables import attempt_rows, has_story, matrix_rows, need_of, printable, source_in
 from .watching import Watched, watch_lines
 
 Line = tuple[str, str | None]
@@ -30,7 +30,8 @@ _COLOURS = {
 
 def header(hardware: Hardware, targets: Sequence[Target], probe: str, cap: int | None) -> list[str]:
     cpu, cores = hardware.cpu, hardware.cpu_cores
-    lines = [f"{device.torch_device} {_device(device)}" for device in hardware.accelerators]
+    kind = "virtual GPU, " if on_virtual_cards() else ""
+    lines = [f"{device.torch_device} {kind}{_device(device)}" for device in hardware.accelerators]
     lines += [f"unusable: {cause}" for cause in hardware.unusable]
     lines.append(
         f"CPU, {count(cores, 'core') if cores else 'cores unknown'}, "
@@ -121,9 +122,7 @@ def _case_table(cases: Sequence[Case], width: int) -> Iterator[Line]:
     rows = [["target", "capacity", "verdict", "need", "source"]]
     for case in cases:
         place = [case["target"], _capacity(case)]
-        rows.append(
-            [*place, case["verdict"], need_of(case), case["required_source"] or case["source"]]
-        )
+        rows.append([*place, case["verdict"], need_of(case), source_in(case) or case["source"]])
     title = "case"
     if len(places) == 1:  # say it once, and leave the room to the names
         rows = [row[2:] for row in rows]

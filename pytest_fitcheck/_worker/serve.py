@@ -14,7 +14,7 @@ from typing import Any
 from .._core.device import device_from_json
 from .._core.errors import one_line
 from .._core.fields import QUANTIZED
-from .._core.result import MEASURED, SIMULATED, Outcome, Result
+from .._core.result import DEVICE, META, SIMULATED, VIRTUAL, Result
 from .._core.runtime import with_collectives
 from .._probe import wire
 from .._probe.sources import Sources
@@ -47,14 +47,13 @@ def _answer(request: dict[str, Any], sources: Sources) -> dict[str, Any]:
     if request["do"] == "import":
         _import_libraries(request["workload"])
         return {}
-    if request["do"] == MEASURED and request["workload"]["parallel"]:
+    if wire.engine_of(request) == DEVICE and request["workload"]["parallel"]:
         from .ranks import run_on_ranks
 
         reply = run_on_ranks(_answer_on_rank, request)
         if isinstance(reply, dict):
             return reply
-        lost = Result(outcome=Outcome.UNKNOWN, source=MEASURED, message=reply, transient=True)
-        return {"result": dataclasses.asdict(lost), "files": {}}
+        return {"result": dataclasses.asdict(wire.unanswered(request, reply)), "files": {}}
     return _answer_here(request, sources)
 
 
@@ -70,14 +69,16 @@ def _answer_here(request: dict[str, Any], sources: Sources) -> dict[str, Any]:
     try:
         result = _dry_run(request)
     except Exception as error:
-        message = f"fitcheck itself failed: {one_line(error)}"
-        result = Result(
-            outcome=Outcome.UNKNOWN, source=wire.source_of(request), message=message, transient=True
-        )
+        result = wire.unanswered(request, f"fitcheck itself failed: {one_line(error)}")
     model, dataset = request["workload"]["model"], request["workload"]["dataset"]
     data = [*config_files(model, tokenizer=bool(dataset)), *([dataset] if dataset else [])]
     files = sources.collect(user_code=user_code, data=data)
-    return {"result": dataclasses.asdict(result), "files": files}
+    reply = {"result": dataclasses.asdict(result), "files": files}
+    if result.engine == VIRTUAL:
+        from .._virtual.dry_run import is_spent
+
+        return {**reply, "spent": is_spent(device_from_json(request["device"]))}
+    return reply
 
 
 def _import_libraries(workload: dict[str, Any]) -> None:
@@ -98,25 +99,27 @@ def _dry_run(request: dict[str, Any]) -> Result:
     from .._engine import real, simulated
     from .user_code import decode
 
-    how, capacity = request["do"], request["capacity"]
+    how, engine, capacity = request["do"], wire.engine_of(request), request["capacity"]
     device = device_from_json(request["device"])
     if request["workload"]["parallel"]:
         device = with_collectives(device)
     try:
-        pretend = how != MEASURED and device.kind in ("cuda", "rocm")
+        pretend = engine == META and device.kind in ("cuda", "rocm")
         workload = decode(request["workload"], cuda=pretend)
     except BaseException as error:  # pytest's skip is not an Exception
         message = f"the worker could not import what the mark names: {one_line(error)}"
-        return Result(
-            outcome=Outcome.UNKNOWN, source=wire.source_of(request), message=message, transient=True
-        )
-    if how == MEASURED:
+        return wire.unanswered(request, message)
+    if engine == VIRTUAL:
+        from .._virtual import dry_run
+
+        return dry_run.simulate(workload, device, capacity, request.get("others_bytes"))
+    if engine == DEVICE:
         return real.measure(
             workload, device, capacity, request["free_ram"], request["others_bytes"]
         )
     if how == SIMULATED:
         identity = json.dumps([request["session"], request["workload"]])
-        return simulated.simulate(workload, device, capacity, identity)
+        return simulated.simulate(workload, device, capacity, identity, defers=request["defers"])
     if how == "predict":
         return simulated.predict_batch(workload, device, capacity, request["budget"])
     if how == "dataset":

@@ -1,5 +1,11 @@
 """Every use of torch's private interfaces. tests/test_private_interfaces.py guards each one."""
 
+from .allocator import (
+    allocations_so_far,
+    allocator_events,
+    drop_blas_workspaces,
+    record_allocations,
+)
 from .compiler import (
     LengthGuard,
     backend,
@@ -53,27 +59,47 @@ from .kernels import (
     math_attention,
     softmax_kernel,
 )
+from .overrides import (
+    INDUCTOR_ALLOCATOR,
+    below_autograd,
+    card_view,
+    cuda_operators,
+    hide_from_dynamo,
+    host_view,
+    override_cuda_kernel,
+    takes_numbers,
+    without_torch_function,
+)
 from .sharding import fake_store, local_part, meta_sharding_patches
 
 __all__ = [
     "AUTOCAST_KEY",
     "CUDA_INITIALISER",
     "FOREACH_DEVICE_LISTS",
+    "INDUCTOR_ALLOCATOR",
     "KERNEL_KEY",
     "DispatchMode",
     "LengthGuard",
     "Operator",
     "PassiveMode",
+    "allocations_so_far",
+    "allocator_events",
     "backend",
     "before_compiled_call",
+    "below_autograd",
+    "card_view",
     "cpu_flash_attention",
+    "cuda_operators",
     "current_graph_task",
     "decomposition",
+    "drop_blas_workspaces",
     "efficient_attention",
     "fake_store",
     "flash_attention",
     "graph_breaks_to",
     "has_storage",
+    "hide_from_dynamo",
+    "host_view",
     "id_of_storage",
     "is_compiled",
     "is_graph_break",
@@ -92,9 +118,11 @@ __all__ = [
     "next_node_number",
     "operators_with_kernel",
     "outside_modes",
+    "override_cuda_kernel",
     "parse_to",
     "pass_on",
     "peak_resets",
+    "record_allocations",
     "running_node_number",
     "schema",
     "sdpa_priority",
@@ -102,8 +130,10 @@ __all__ = [
     "shapes_only",
     "softmax_kernel",
     "storage_id",
+    "takes_numbers",
     "tree_leaves",
     "tree_map_only",
     "uncompiled",
     "visible_allocations",
+    "without_torch_function",
 ]

@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-import transformers
 from torch import nn
 
-from ..._core.errors import Undecidable
+from ..._core.result import META
 from ..._core.trace import WARMUP
 from .. import private
-from ..build import outline
-from ..config import load_config, stored_quantization
-from ..quantize import quantize
 from ..site import Site, tensors_in_move_order
+from ..weightless import loading_no_weights
+from .cluster import replicate_alone
 from .tracer import Tracer
 
 
 class SimulatedSite(Site):
     """Host tensors are meta tensors too, and moving one to the device only starts to count it."""
 
-    simulated = True
+    engine = META
     tracker: Tracer
 
     def __init__(self, tracer: Tracer) -> None:
@@ -44,25 +40,13 @@ class SimulatedSite(Site):
             self.tracker.free(self.tracker.scratch(unit_bytes))
 
     def replicate(self, model: nn.Module) -> nn.Module:
-        """The buckets are DDP's own. Reducing them allocates nothing, so it is left out."""
-
-        def reduced(state, bucket):  # type: ignore[no-untyped-def] # DDP refuses postponed annotations
-            future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
-            future.set_result(bucket.buffer())
-            return future
-
-        replica = nn.parallel.DistributedDataParallel(model)
-        replica.register_comm_hook(None, reduced)
-        return replica
+        return replicate_alone(model)
 
     @contextlib.contextmanager
     def host(self) -> Iterator[None]:
         """A CPU is its own host, so what is built there counts at once."""
         counting = contextlib.nullcontext() if self.tracker.on_cpu else self.untracked()
-        loader = mock.patch.object(
-            transformers.PreTrainedModel, "from_pretrained", classmethod(self._loader())
-        )
-        with counting, self.device, loader:
+        with counting, self.device, loading_no_weights(self):
             yield
 
     @contextlib.contextmanager
@@ -90,39 +74,6 @@ class SimulatedSite(Site):
     def warm_up(self, size: int) -> None:
         if self.hardware.kind in ("cuda", "rocm", "xpu"):
             self.tracker.free(self.tracker.scratch(size, WARMUP))
-
-    def _loader(self) -> Callable[..., nn.Module]:
-        """``from_pretrained`` for model functions: it reads the config and fetches no weights."""
-
-        def from_pretrained(cls: Any, source: Any, *args: Any, **options: Any) -> nn.Module:
-            config = copy.deepcopy(options.pop("config", None)) or load_config(str(source))
-            if cls.config_class is not None and not isinstance(config, cls.config_class):
-                config = cls.config_class.from_pretrained(source)
-            settings, stored = options.pop("quantization_config", None), stored_quantization(config)
-            if stored.get("quant_method") == "bitsandbytes":
-                settings = transformers.BitsAndBytesConfig.from_dict(stored)
-            if (settings or stored) and not isinstance(settings, transformers.BitsAndBytesConfig):
-                raise Undecidable("only bitsandbytes quantization is modelled")
-            dtype = options.pop("dtype", None) or options.pop("torch_dtype", None)
-            if dtype in (None, "auto"):
-                older = dtype is None and not settings and transformers.__version__.startswith("4.")
-                dtype = torch.float32 if older else config.dtype or torch.float32
-            attention = options.pop("attn_implementation", None)
-            for name, value in options.items():
-                if hasattr(config, name):
-                    setattr(config, name, value)
-            dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-            model = outline(cls, config, dtype, attention, self)
-            if settings:
-                with self.tracker.resumed():
-                    quantize(model, settings, self, stored=bool(stored))
-            elif options.get("device_map") not in (None, "cpu"):
-                with self.tracker.resumed():
-                    self.warm_up(sum(parameter.nbytes for parameter in model.parameters()))
-                    self.place(model)
-            return model.eval()
-
-        return from_pretrained
 
 
 class _Host(SimulatedSite):

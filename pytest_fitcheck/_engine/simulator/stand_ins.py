@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -11,17 +11,17 @@ from unittest import mock
 
 import torch
 import transformers
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..._core.device import Device
-from ..._core.errors import Undecidable, Unsupported
+from ..._core.errors import Undecidable
 from .. import private
+from ..flash import flash_attention_by
+from ..libraries import drop_quantization_tables
 from ..operators import map_tensors
 from .attention import fused_attention
 from .tracer import Tracer
 
 _META = torch.device("meta")
-_FLASH = "flash_attention_2"
 
 Patch = tuple[Any, str, Any]
 
@@ -29,21 +29,16 @@ Patch = tuple[Any, str, Any]
 @contextlib.contextmanager
 def stand_ins(tracer: Tracer, *, compiles: bool) -> Iterator[None]:
     """dynamo would trace into a replaced method, so a run that compiles keeps torch's own."""
-    patches = [*_device_calls(tracer), *_flash_attention(tracer)]
+    patches = _device_calls(tracer)
     if not compiles:
         patches += [*_moves(tracer), *_literals()]
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in patches:
             stack.enter_context(mock.patch.object(owner, name, replacement))
-        ALL_ATTENTION_FUNCTIONS[_FLASH] = _flash_forward
-        stack.callback(ALL_ATTENTION_FUNCTIONS.__delitem__, _FLASH)
-        stack.callback(_drop_quantization_tables)
+        flash = functools.partial(fused_attention, mask=None, backend="flash")
+        stack.enter_context(flash_attention_by(flash, tracer.note))
+        stack.callback(drop_quantization_tables)
         yield
-
-
-def _drop_quantization_tables() -> None:
-    """bitsandbytes keeps them on the first device that used them, and a real run may follow."""
-    getattr(sys.modules.get("bitsandbytes.functional"), "name2qmap", {}).clear()
 
 
 def _moves(tracer: Tracer) -> list[Patch]:
@@ -166,30 +161,3 @@ def _device_calls(tracer: Tracer) -> list[Patch]:
 
         patches.append((functions.MatMul8bitLt, "apply", int8_product))
     return patches
-
-
-def _flash_attention(tracer: Tracer) -> list[Patch]:
-    """Accept FlashAttention-2 without its package, for models that support it."""
-    check = transformers.PreTrainedModel._check_and_adjust_attn_implementation
-
-    def accept(self: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> Any:
-        if attn_implementation != _FLASH:
-            return check(self, attn_implementation, *args, **kwargs)
-        if not self._supports_flash_attn:
-            raise Unsupported(f"{type(self).__name__} has no {_FLASH}", fix={"attention": "sdpa"})
-        if importlib.util.find_spec("flash_attn") is None:
-            tracer.note("flash-attn is taken to be installed on the target")
-        return _FLASH
-
-    return [(transformers.PreTrainedModel, "_check_and_adjust_attn_implementation", accept)]
-
-
-def _flash_forward(module: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
-    """transformers' ``integrations/flash_attention.py``, for sequences without padding."""
-    if query.dtype == torch.float32:
-        autocast = torch.is_autocast_enabled("cuda")
-        dtype = torch.get_autocast_dtype("cuda") if autocast else module.config.dtype
-        if dtype == torch.float32:
-            raise Unsupported(f"{_FLASH} needs fp16 or bf16", fix={"attention": "sdpa"})
-        query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
-    return fused_attention(query, key, value, None, "flash").transpose(1, 2), None

@@ -35,13 +35,17 @@ _MASKS = (torch.bool, torch.uint8)
 Choice = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
+class Deferred(BaseException):
+    """Ends a trace that the virtual GPU is to replace. No step can mistake it for its own error."""
+
+
 class Tracer(Tracker):
     """Computes no large tensor: operators only give their results' shapes.
 
     CPU tensors stay real. If the simulated device is itself a CPU, they count as its memory too.
     """
 
-    def __init__(self, hardware: Device, *, generous: bool = True) -> None:
+    def __init__(self, hardware: Device, *, generous: bool = True, defers: bool = False) -> None:
         super().__init__("meta")
         self.hardware = hardware
         self.on_cpu = hardware.kind == "cpu"
@@ -51,6 +55,7 @@ class Tracer(Tracker):
         self.choices: dict[Choice, Any] = {}
         self.guesses: dict[str, int] = {}
         """Each line that read an unknown value, and how many events came before it first did."""
+        self._defers = defers
         self._plans: dict[Any, tuple[Any, bool, scratch.Scratch]] = {}
         self._workspaces: set[bool] = set()
 
@@ -63,6 +68,13 @@ class Tracer(Tracker):
 
     def note(self, text: str) -> None:
         self.notes[text] = None
+
+    def differs(self, cause: str) -> None:
+        """Note that a card runs other code than this trace, or end it if it defers."""
+        if self.cuda_rules and self._defers:
+            raise Deferred(cause)
+        if self.cuda_rules:
+            self.note(f"{cause}, which only the virtual GPU follows")
 
     def empty_cache(self) -> None:
         self.allocate(0, EMPTY_CACHE)

@@ -7,10 +7,8 @@ gets a guess, and the simulation is repeated with the opposite guesses.
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,16 +16,14 @@ import torch
 from ..._core.errors import Undecidable
 from .. import private
 from ..diagnosis import BadIndex
+from ..guesses import MAX_GUESSES, calling_line, chosen_indices
 from ..operators import Layout, OperatorInfo, map_tensors, tensors_in
 
 _MAX_INTEGERS, _MAX_FLOATS = 1 << 20, 1 << 14
-_MAX_GUESSES = 5000
 _CPU = torch.device("cpu")
-_INFRASTRUCTURE = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
 _UNINITIALISED = {"empty", "empty_strided", "empty_permuted", "empty_like", "new_empty"}
 # Their result does not depend on the values of their tensor argument.
 _SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
-_CHOOSERS = {"topk": 1, "argmax": 0, "argmin": 0, "multinomial": 0, "max": 1, "min": 1, "sort": 1}
 _LOOKUPS = {"embedding", "index_select", "gather", "index"}
 
 
@@ -72,12 +68,12 @@ class Values:
         if key in self._uniform:
             return torch.tensor(self._uniform[key], device=_CPU).expand(tensor.shape)
         if known is None or key in self._assumed:
-            self._on_guess(_caller())
+            self._on_guess(calling_line())
         if known is not None:
             return known
-        place = _caller()
+        place = calling_line()
         self._blind[place] += 1
-        if self._blind[place] > _MAX_GUESSES:
+        if self._blind[place] > MAX_GUESSES:
             raise Undecidable(f"the loop at {place} ends on values that are not known")
         guess = torch.tensor(int(self._generous), dtype=tensor.dtype, device=_CPU)
         return guess.expand(tensor.shape)
@@ -158,7 +154,9 @@ class Values:
         for index, size in pairs:
             values = None if self.is_assumed([index]) else self.peek(index)
             if values is not None and values.numel() and (top := int(values.max())) >= size:
-                raise BadIndex(f"index {top} is out of range for {size} entries, in {_caller()}")
+                raise BadIndex(
+                    f"index {top} is out of range for {size} entries, in {calling_line()}"
+                )
 
     def _all_known(self, tensors: list[torch.Tensor]) -> bool:
         known = self._known
@@ -177,28 +175,5 @@ class Values:
 
     def _choose(self, info: OperatorInfo, args: Any, result: Any) -> None:
         """Assume the indices that a router or a decoder picks from unknown scores."""
-        outputs = tensors_in(result)
-        if _CHOOSERS.get(info.name, len(outputs)) >= len(outputs) or not args[0].dim():
-            return
-        indices = outputs[_CHOOSERS[info.name]]
-        position = 2 if info.name == "topk" else 1
-        given = args[position] if len(args) > position and info.name != "multinomial" else None
-        if given is None and info.name.startswith("arg"):
-            return
-        dim = -1 if given is None else given
-        picks = indices.shape[dim] if info.name in ("topk", "sort") else 1
-        turns = torch.arange(indices.numel(), device=_CPU)
-        chosen = turns % (args[0].shape[dim] if self._generous else max(picks, 1))
-        if picks == 1:  # the lowest ids are special tokens, which would end a generation
-            chosen = (chosen + args[0].shape[dim] // 2) % args[0].shape[dim]
-        else:
-            chosen = chosen.view(indices.movedim(dim, -1).shape).movedim(-1, dim)
-        self.assign(indices, chosen.reshape(indices.shape), assumed=True)
-
-
-def _caller() -> str:
-    """The innermost line outside torch and fitcheck."""
-    frame = sys._getframe()
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_INFRASTRUCTURE):
-        frame = frame.f_back
-    return f"{'/'.join(Path(frame.f_code.co_filename).parts[-2:])}:{frame.f_lineno}"
+        if choice := chosen_indices(info.name, args, tensors_in(result), generous=self._generous):
+            self.assign(*choice, assumed=True)

@@ -1,0 +1,98 @@
+"""Private interfaces for running Python around torch's CUDA kernels, on the virtual GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .dispatch import Operator
+
+_C: Any = torch._C
+_CPU = torch.device("cpu")
+_COPY = "aten::copy_"
+
+Kernel = Callable[..., object]
+"""It takes the dispatch keys, and then the operator's arguments."""
+
+INDUCTOR_ALLOCATOR = (_C._dynamo.guards, "_empty_strided_cuda")
+"""Compiled code allocates through this, and so past the dispatcher."""
+without_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = (
+    _C.DisableTorchFunction
+)
+
+
+def cuda_operators() -> list[Operator]:
+    """Return the operators that launch kernels. ``copy_`` does so from a generic kernel."""
+    found = []
+    for name in dict.fromkeys([*_C._dispatch_get_registrations_for_dispatch_key("CUDA"), _COPY]):
+        namespace, _, rest = name.partition("::")
+        packet, _, overload = rest.partition(".")
+        with contextlib.suppress(AttributeError):  # it has a kernel, but no schema yet
+            found.append(
+                getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+            )
+    return found
+
+
+def override_cuda_kernel(operator: Operator, wrap: Callable[[Kernel], Kernel]) -> None:
+    """Replace an operator's CUDA kernel for good, with what ``wrap`` makes of it."""
+    kernel = wrap(torch.library.get_kernel(operator, "CUDA").call_boxed)
+    library = _library(operator.namespace)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is being overridden
+        library.impl(operator, kernel, "CUDA", with_keyset=True, allow_override=True)
+
+
+@functools.cache
+def _library(namespace: str) -> torch.library.Library:
+    return torch.library.Library(namespace, "IMPL")
+
+
+def takes_numbers(operator: Operator) -> bool:
+    """Return whether Python may pass a number where the operator's schema has a tensor."""
+    return bool(_C._should_allow_numbers_as_tensors(operator._opname))
+
+
+def hide_from_dynamo(function: Callable[..., object]) -> None:
+    """Keep dynamo out of a function and all that it calls, without importing dynamo."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+@contextlib.contextmanager
+def below_autograd() -> Iterator[None]:
+    """Send operators straight to their kernels, unseen by autograd, autocast and any mode."""
+    with (
+        _C._AutoDispatchBelowADInplaceOrView(),
+        _C._DisableAutocast(),
+        _C._DisableTorchDispatch(),
+        _C._DisableFuncTorch(),
+    ):
+        yield
+
+
+def host_view(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    """Return a CPU tensor over the ``size`` bytes that a tensor spans on the virtual GPU.
+
+    It never asks for the tensor's storage: autograd counts the references to one.
+    """
+    storage = _C._construct_storage_from_data_pointer(tensor.data_ptr(), _CPU, size)
+    view = torch.empty(0, dtype=tensor.dtype, device=_CPU)
+    view.set_(storage, 0, tensor.shape, tensor.stride())
+    if tensor.is_conj() or tensor.is_neg():
+        _C._set_conj(view, tensor.is_conj())
+        _C._set_neg(view, tensor.is_neg())
+    return view
+
+
+def card_view(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return a tensor on a virtual card over a CPU tensor's bytes, which takes no memory."""
+    storage = _C._construct_storage_from_data_pointer(tensor.data_ptr(), device, tensor.nbytes)
+    view = torch.empty(0, dtype=tensor.dtype, device=device)
+    return view.set_(storage, 0, tensor.shape, tensor.stride())

@@ -1,0 +1,127 @@
+"""Choosing the engines that dry-run a workload, and whose answer counts."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from ._borrower import Borrower
+from ._core.device import Target
+from ._core.errors import InvalidInput, Unsupported
+from ._core.result import Outcome, Result
+from ._core.workload import Workload
+from ._probe.prober import Prober
+from ._virtual.toolchain import find_toolchain
+
+PROBES = ("auto", "simulate", "virtual", "real")
+_CLEAR_MISS = 1.5  # a simulated need of this many capacities is not worth a real run
+
+
+class Engines:
+    """Runs ``meta`` first where it can, since it is the quickest, and then a better engine."""
+
+    def __init__(self, prober: Prober, borrower: Borrower) -> None:
+        self._prober = prober
+        self._borrower = borrower
+
+    def dry_run(self, workload: Workload, target: Target, probe: str, budget: int | None) -> Result:
+        """Return one attempt's result. Under ``auto``, a need over ``budget`` is confirmed."""
+        on_cpu = target.device.kind == "cpu"
+        if probe == "virtual" and not on_cpu:
+            return self._with_need(self._prober.run_virtually(workload, target), workload, target)
+        if target.local and (probe == "real" or (probe == "auto" and not on_cpu)):
+            return self._on_device(workload, target, probe)
+        if probe == "auto" and not on_cpu and not self.why_no_virtual_gpu(target):
+            return self._confirmed_virtually(workload, target, budget)
+        return self._prober.simulate(workload, target)
+
+    def why_no_virtual_gpu(self, target: Target) -> str | None:
+        """Return what keeps the virtual GPU from standing in for a card, with the cure."""
+        return _not_nvidia(target) or self._missing_tool
+
+    @functools.cached_property
+    def _missing_tool(self) -> str | None:
+        try:
+            find_toolchain()
+        except Unsupported as error:
+            return str(error)
+        return None
+
+    def _confirmed_virtually(
+        self, workload: Workload, target: Target, budget: int | None
+    ) -> Result:
+        proposed = self._prober.simulate(workload, target, defers=True)
+        if not _needs_confirming(proposed, budget):
+            return proposed
+        virtual = self._prober.run_virtually(workload, target)
+        if virtual.outcome is not Outcome.UNKNOWN or virtual.undecided:
+            result = self._with_need(virtual, workload, target)
+            return dataclasses.replace(result, cached=result.cached and proposed.cached)
+        if proposed.deferred:
+            proposed = self._prober.simulate(workload, target)
+            if proposed.outcome is not Outcome.OK:  # a trace of other code is no evidence
+                return virtual
+        note = f"not confirmed on the virtual GPU: {virtual.message}"
+        cached = proposed.cached and virtual.cached
+        return dataclasses.replace(proposed, notes=(*proposed.notes, note), cached=cached)
+
+    def _on_device(self, workload: Workload, target: Target, probe: str) -> Result:
+        simulate = functools.partial(self._prober.simulate, workload, target, defers=True)
+        if probe == "auto" and _settles(simulate(), target):
+            return simulate()
+        measured = self._with_need(self._borrower.measure(workload, target), workload, target)
+        if probe == "auto" and measured.outcome is Outcome.UNKNOWN and measured.transient:
+            simulated = (
+                self._prober.simulate(workload, target) if simulate().deferred else simulate()
+            )
+            note = f"not confirmed on the device: {measured.message}"
+            return dataclasses.replace(simulated, notes=(*simulated.notes, note))
+        return measured
+
+    def _with_need(self, result: Result, workload: Workload, target: Target) -> Result:
+        """A run that stopped cannot tell how much more it needed, but ``meta`` can."""
+        if result.outcome is Outcome.OOM and result.memory and result.memory.at_least:
+            simulated = self._prober.simulate(workload, target, defers=True)
+            if simulated.outcome is Outcome.OOM:
+                return dataclasses.replace(result, memory=simulated.memory)
+        return result
+
+
+def require_virtual_gpu(targets: Sequence[Target]) -> None:
+    """Raise ``InvalidInput`` with the cause and the cure unless it can stand in for each card."""
+    from ._virtual.build import built_folder
+
+    try:
+        built_folder()
+        cause = next(filter(None, map(_not_nvidia, targets)), None)
+    except Unsupported as error:
+        cause = str(error)
+    if cause:
+        raise InvalidInput(f"the virtual GPU cannot start: {cause}")
+
+
+def _not_nvidia(target: Target) -> str | None:
+    if target.device.kind in ("cuda", "cpu"):
+        return None
+    return f"{target.device.short_name} is not an NVIDIA card; simulate it instead"
+
+
+def _needs_confirming(proposed: Result, budget: int | None) -> bool:
+    """Return whether ``meta`` would skip, heal or call it tight, or could not trace it."""
+    memory = proposed.memory
+    if proposed.outcome is Outcome.OK:
+        return bool(memory and budget is not None and memory.required_bytes > budget)
+    if proposed.outcome is Outcome.UNKNOWN:
+        # With no profile, the model could not be had or built, and a card would change nothing.
+        return proposed.deferred or proposed.model is not None or not proposed.transient
+    too_large_for_torch = bool(memory and memory.at_least)
+    return proposed.outcome is not Outcome.INVALID and not too_large_for_torch
+
+
+def _settles(simulated: Result, target: Target) -> bool:
+    """Whether a simulation leaves a real run nothing to add."""
+    memory, capacity = simulated.memory, target.capacity_bytes
+    if simulated.outcome is Outcome.OOM and memory and capacity:
+        return memory.required_bytes > capacity * _CLEAR_MISS
+    return simulated.outcome in (Outcome.INVALID, Outcome.UNSUPPORTED)

@@ -1,0 +1,92 @@
+"""What can be said of an operator's result without computing it, and when a kernel would assert."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._engine.guesses import CHOOSERS, chosen_indices
+from .._engine.operators import tensors_in
+from . import values
+from .runtime import ALL_FALSE, ALL_TRUE, ASSUMED, REAL
+
+_NEVER_TRUE = {"isnan", "isposinf", "isneginf"}
+_BOTH = {"mul", "mul_", "bitwise_and", "bitwise_and_", "logical_and", "all"}
+_EITHER = {"bitwise_or", "bitwise_or_", "logical_or", "any"}
+_NEGATIONS = {"bitwise_not", "logical_not"}
+HAS_ASSUMPTION = {*CHOOSERS, *_NEVER_TRUE, *_BOTH, *_EITHER, *_NEGATIONS, "eq", "ne", "sum"}
+
+# These take a tensor, a dimension and indices into it.
+_ALONG_A_DIMENSION = {"gather", "index_select", "index_add", "index_copy"} | {
+    f"scatter{kind}" for kind in ("", "_add", "_reduce")
+}
+_BY_DIMENSION = {"index", "_index_put_impl"}
+_LOSSES = {"nll_loss_forward", "nll_loss2d_forward"}
+MAY_ASSERT = {*_ALONG_A_DIMENSION, *_BY_DIMENSION, *_LOSSES, "_assert_async"}
+
+
+def assume_result(
+    name: str, args: Sequence[object], outputs: Sequence[Tensor], states: list[int]
+) -> None:
+    """Give an uncomputed result the indices or the truth value that a healthy model would give.
+
+    ``states`` are those that the arguments had before the operator.
+    """
+    if name in CHOOSERS:
+        if all(values.is_small(tensor) for tensor in outputs if tensor.dtype == torch.int64):
+            _assume_choice(name, args, outputs)
+    elif (truth := _truth(name, args, states)) is not None:
+        values.set_state(outputs[0], ALL_TRUE if truth else ALL_FALSE)
+
+
+def _assume_choice(name: str, args: Sequence[object], outputs: Sequence[Tensor]) -> None:
+    if choice := chosen_indices(name, args, outputs, generous=values.guesses.generous):
+        values.on_host(choice[0]).copy_(choice[1])
+        values.set_state(choice[0], ASSUMED)
+
+
+def _truth(name: str, args: Sequence[object], states: list[int]) -> bool | None:
+    """``isfinite`` is ``(x == x) * (x.abs() != inf)`` in ``TensorCompare.cpp``."""
+    if name in _NEVER_TRUE:
+        return False
+    if name in ("eq", "ne"):
+        if args[0] is args[1]:
+            return name == "eq"
+        return name == "ne" if isinstance(args[1], float) and math.isinf(args[1]) else None
+    with_number = name.startswith("mul") and len(states) < 2
+    if with_number or not set(states) <= {ALL_FALSE, ALL_TRUE}:
+        return None
+    if name == "sum":
+        return False if states == [ALL_FALSE] else None
+    if name in _NEGATIONS:
+        return states == [ALL_FALSE]
+    return ALL_FALSE not in states if name in _BOTH else ALL_TRUE in states
+
+
+def would_assert(name: str, args: Sequence[object]) -> bool:
+    """Return whether real values would trip an assert in the kernel, such as on a bad index."""
+    source, second, third = (*args, None, None)[:3]
+    if not isinstance(source, Tensor):
+        return False
+    if name == "_assert_async":
+        return values.state_of(source) == REAL and not values.on_host(source).all()
+    if name in _LOSSES:
+        classes = source.shape[min(source.dim() - 1, 1)]
+        return _outside(second, 0, classes, ignored=args[4])
+    if name in _ALONG_A_DIMENSION:
+        size = source.shape[second] if source.dim() and isinstance(second, int) else 1
+        return _outside(third, 0, size)
+    if not isinstance(second, list) or any(index.itemsize == 1 for index in tensors_in(second)):
+        return False  # a mask
+    return any(_outside(i, -size, size) for i, size in zip(second, source.shape, strict=False))
+
+
+def _outside(indices: object, low: int, high: int, ignored: object = None) -> bool:
+    if not isinstance(indices, Tensor) or values.state_of(indices) != REAL:
+        return False
+    known = values.on_host(indices)
+    wrong = (known < low) | (known >= high)
+    return bool((wrong if ignored is None else wrong & (known != ignored)).any())

@@ -1,0 +1,132 @@
+"""Dry runs on a virtual card: the device's own path, with a second guess and a larger card."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .._core.device import VIRTUAL_GPU_VARIABLE, Device
+from .._core.result import Outcome, Result
+from .._core.runtime import NCCL_NOTE
+from .._core.workload import Workload
+from .._engine import private
+from .._engine.counters import Counters
+from .._engine.flash import flash_attention_by
+from .._engine.guesses import OBJECTIONS, assumption_note, undecided
+from .._engine.real import counted
+from .._engine.simulator.cluster import fake_group
+from . import kernels, runtime, values
+from .findings import Findings, listed, read_findings
+from .site import VirtualSite
+
+
+@dataclass(frozen=True)
+class _Run:
+    """One pass with one set of guesses, made by ``_run``."""
+
+    result: Result
+    findings: Findings
+    ruled_out: bool
+    """The program refused the guesses, so no real values resemble them."""
+
+    @property
+    def need(self) -> tuple[bool, int]:
+        memory = self.result.memory
+        return self.result.outcome is Outcome.OOM, memory.required_bytes if memory else 0
+
+
+def simulate(
+    workload: Workload, device: Device, capacity: int | None, others: int | None
+) -> Result:
+    """Return what a workload needs. ``others`` is what other processes held on the card."""
+    kernels.install()
+    runs = [_run(workload, Counters(torch.cuda, device, capacity), others, generous=True)]
+    if runs[0].findings.assumed:
+        runs.append(_run(workload, Counters(torch.cuda, device, capacity), others, generous=False))
+    places = listed(tuple(dict.fromkeys(p for run in runs for p in run.findings.assumed)))
+    costlier = max(runs, key=lambda run: run.need)
+    result, findings = costlier.result, costlier.findings
+    if result.memory is None:
+        alike = all(run.result == result for run in runs)  # else a guess may be to blame
+        return result if alike else dataclasses.replace(result, outcome=Outcome.UNKNOWN)
+    if result.outcome is Outcome.OOM:
+        result, findings = _with_need(costlier, workload, device, generous=costlier is runs[0])
+    notes = [*result.notes, *findings.notes(), *([NCCL_NOTE] if workload.parallel else [])]
+    notes += [assumption_note(places)] if places else []
+    result = dataclasses.replace(result, notes=tuple(notes))
+    overflows = [run.result.outcome is Outcome.OOM or run.ruled_out for run in runs]
+    if result.outcome is Outcome.OOM and not all(overflows):
+        return undecided(result, places)
+    return result
+
+
+def is_spent(device: Device) -> bool:
+    """Return whether a dry run left something on the card that would change the next one."""
+    try:
+        torch.cuda.synchronize()
+        return Counters(torch.cuda, device, None).clear() > 0
+    except RuntimeError:  # an assert has broken the context
+        return True
+
+
+def _with_need(
+    overflowed: _Run, workload: Workload, device: Device, *, generous: bool
+) -> tuple[Result, Findings]:
+    """Run again on a card that refuses nothing, since a run that stopped cannot tell its need."""
+    bound = overflowed.result.memory
+    assert bound is not None
+    runtime.ignore_capacity(True)
+    try:
+        whole = _run(workload, Counters(torch.cuda, device, None), None, generous=generous)
+    finally:
+        runtime.ignore_capacity(False)
+    if whole.result.memory is None:
+        return overflowed.result, overflowed.findings
+    need = max(whole.result.memory.required_bytes, bound.required_bytes)
+    memory = dataclasses.replace(whole.result.memory, required_bytes=need)
+    return dataclasses.replace(whole.result, outcome=Outcome.OOM, memory=memory), whole.findings
+
+
+def _run(workload: Workload, counters: Counters, others: int | None, *, generous: bool) -> _Run:
+    folder = Path(os.environ[VIRTUAL_GPU_VARIABLE])
+    start = (folder / "findings").stat().st_size
+    runtime.forget_findings()
+    values.guesses.generous, values.guesses.reads = generous, Counter()
+    notes: list[str] = []
+    objections: list[bool] = []
+
+    @contextlib.contextmanager
+    def with_unknown_weights(model: nn.Module) -> Iterator[None]:
+        """The test will have other weights, so nothing may be concluded from these."""
+        for parameter in model.parameters():
+            values.set_state(private.local_part(parameter), runtime.UNKNOWN)
+        try:
+            yield
+        except OBJECTIONS:
+            objections.append(True)
+            raise
+
+    with flash_attention_by(_torchs_flash, notes.append), fake_group(workload):
+        site = VirtualSite(counters.device)
+        result = counted(workload, site, counters, others, with_unknown_weights)
+    findings = read_findings(folder, start)
+    if findings.lacking and result.outcome is not Outcome.OK:
+        message = f"the virtual GPU lacks {listed(findings.lacking)}"
+        result = dataclasses.replace(result, outcome=Outcome.UNKNOWN, message=message, memory=None)
+    result = dataclasses.replace(result, notes=tuple(dict.fromkeys([*result.notes, *notes])))
+    return _Run(result, findings, bool(objections))
+
+
+def _torchs_flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """torch ships FlashAttention-2's kernels, with the same allocations around them."""
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)

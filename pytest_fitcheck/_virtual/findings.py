@@ -1,0 +1,43 @@
+"""What a run on virtual cards did that a real card would have done otherwise."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+_MAX_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Made by ``read_findings`` from the log that ``native/findings.c`` writes."""
+
+    lacking: tuple[str, ...] = ()
+    """The functions that were called and are not implemented."""
+    uncounted: tuple[str, ...] = ()
+    """The memory that a library would have asked for."""
+    assumed: tuple[str, ...] = ()
+    """The lines that read values which are not real."""
+    timed: bool = False
+
+    def notes(self) -> list[str]:
+        """Return a sentence on what is lacking, and one on each kind of memory left out."""
+        notes = [f"the virtual GPU lacks {listed(self.lacking)}"] if self.lacking else []
+        return notes + [f"the virtual GPU leaves out {memory}" for memory in self.uncounted]
+
+
+def read_findings(folder: Path, start: int = 0) -> Findings:
+    """Return what the processes of a machine have logged, from byte ``start`` on."""
+    lines = (folder / "findings").read_bytes()[start:].decode("utf-8", "replace").splitlines()
+    entries = [line.partition(" ") for line in dict.fromkeys(lines)]
+
+    def texts(wanted: str) -> tuple[str, ...]:
+        return tuple(text for kind, _, text in entries if kind == wanted)
+
+    return Findings(texts("lacks"), texts("uncounted"), texts("assumed"), bool(texts("timed")))
+
+
+def listed(names: tuple[str, ...]) -> str:
+    """Return the first few names, and how many more there are."""
+    more = len(names) - _MAX_NAMED
+    return ", ".join(names[:_MAX_NAMED]) + (f" and {more} more" if more > 0 else "")

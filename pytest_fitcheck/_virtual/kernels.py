@@ -1,0 +1,363 @@
+"""Following each CUDA kernel with the same work on the CPU, where its tensors are small and real.
+
+The kernel's host code still runs and allocates as on a card. The kernels are wrapped, since a
+dispatch mode would change what autograd allocates.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._engine import private
+from .._engine.operators import info_of, tensors_in
+from . import host_kernels, runtime, values
+from .assumptions import HAS_ASSUMPTION, MAY_ASSERT, assume_result, would_assert
+from .runtime import ASSUMED, UNKNOWN, UNWRITTEN, thread
+
+_Arguments = Sequence[object]
+_Keywords = dict[str, object]
+
+_NO_VALUES = {"record_stream", "is_set_to", "_efficientzerotensor", "is_pinned", "_pin_memory"}
+_ALLOCATORS = {"empty", "empty_strided"}
+# These replace their first argument without reading it.
+_OVERWRITERS = {"copy_", "fill_", "zero_", "_foreach_zero_", "_foreach_copy_"}
+# Their kernels read the size of their result back from the card.
+_COUNTERS = {"nonzero", "_unique", "_unique2", "unique_consecutive"}
+_COUNTERS_BY_DIMENSION = {"unique_dim", "unique_dim_consecutive"}
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+# These outputs say whether a kernel met a singular matrix or an overflow. It is assumed not to.
+_FAILURE_FLAGS = ("info", "found_inf")
+_CPU_ERRORS = (RuntimeError, IndexError, TypeError, ValueError)
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+
+@functools.cache
+def install() -> None:
+    """Wrap every CUDA kernel of ATen. torch calls this as it is imported on virtual cards."""
+    _wrap_kernels([each for each in private.cuda_operators() if each.namespace == "aten"])
+    load: Callable[[str], None] = torch.ops.load_library
+
+    def load_and_wrap(path: str) -> None:
+        """An extension, such as torchvision, often has a CPU kernel for each of its operators."""
+        known = set(private.cuda_operators())
+        load(path)
+        _wrap_kernels([each for each in private.cuda_operators() if each not in known])
+
+    vars(torch.ops)["load_library"] = load_and_wrap
+    owner, name = private.INDUCTOR_ALLOCATOR
+    allocate = getattr(owner, name)
+    setattr(owner, name, lambda *args: _unwritten(allocate(*args)))
+    private.hide_from_dynamo(getattr(owner, name))
+
+
+def _wrap_kernels(operators: list[private.Operator]) -> None:
+    for operator in operators:
+        private.override_cuda_kernel(operator, functools.partial(_wrap, operator))
+
+
+def _wrap(operator: private.Operator, kernel: Callable[..., object]) -> Callable[..., object]:
+    if operator in (torch.ops.aten.pow.Scalar, torch.ops.aten.pow.Scalar_out):
+        kernel = _power_of_number
+    follower: _Follower | None = None  # most operators are never called
+
+    def run(keys: object, *args: object, **kwargs: object) -> object:
+        nonlocal follower
+        follower = follower or _Follower(operator, kernel)
+        with private.without_torch_function():
+            return follower.run(keys, args, kwargs)
+
+    private.hide_from_dynamo(run)
+    return run
+
+
+def _power_of_number(
+    keys: object, base: float, exponent: Tensor, out: Tensor | None = None
+) -> Tensor:
+    """``pow_Scalar_out`` in ``Pow.cpp``, whose kind of number on a card cannot reach Python."""
+    dtype = torch.result_type(base, exponent)
+    return torch.pow(
+        torch.scalar_tensor(base, dtype=dtype, device=exponent.device), exponent, out=out
+    )
+
+
+class _Follower:
+    """Runs one operator's kernel, and then settles what its results hold."""
+
+    def __init__(self, operator: private.Operator, kernel: Callable[..., object]) -> None:
+        schema, info = private.schema(operator), info_of(operator)
+        self._info, self._name, self._kernel = info, info.name, kernel
+        self._names = [argument.name for argument in schema.arguments]
+        self._tensor_positions = [
+            index for index, each in enumerate(schema.arguments) if str(each.type) == "Tensor"
+        ]
+        overwrites = info.name in _OVERWRITERS or (info.is_random and info.in_place)
+        self._first_read = int(overwrites)
+        self._outs = {argument.name for argument in schema.arguments if argument.is_out}
+        self._updates_statistics = "running_mean" in self._names and "backward" not in info.name
+        results = [result.name for result in schema.returns]
+        self._flags = [name for name in _FAILURE_FLAGS if name in (*results, *self._names)]
+        self._result_names = results
+        self._is_extension = "::" in info.name
+        self._may_assert = info.name.removesuffix("_") in MAY_ASSERT
+        self.run = self._choose_method()
+
+    def _choose_method(self) -> Callable[[object, _Arguments, _Keywords], object]:
+        name = self._name
+        if name in _ALLOCATORS:
+            return self._allocate
+        if name == "resize_":
+            return self._resize
+        if name in _NO_VALUES or self._info.is_view or name in ("set_", "as_strided_"):
+            return self._launch
+        if name in _COUNTERS or name in _COUNTERS_BY_DIMENSION:
+            return self._count
+        return {"_local_scalar_dense": self._read, "copy_": self._copy}.get(name, self._follow)
+
+    def _launch(self, keys: object, args: _Arguments, kwargs: _Keywords) -> object:
+        flags = thread.flags
+        flags.in_operator += 1
+        try:
+            return self._kernel(keys, *self._with_tensors(args), **kwargs)
+        finally:
+            flags.in_operator -= 1
+
+    def _with_tensors(self, args: _Arguments) -> _Arguments:
+        """A number that torch had wrapped in a tensor arrives bare, and has to be one again."""
+        for index in self._tensor_positions:
+            number = args[index] if index < len(args) else None
+            if isinstance(number, int | float | complex):
+                with private.below_autograd():
+                    dtype = torch.result_type(tensors_in(args)[0], number)
+                    exact = torch.tensor(number, dtype=_NUMBERS[type(number)], device="cpu")
+                    args = (*args[:index], exact.to(dtype), *args[index + 1 :])
+        return args
+
+    def _allocate(self, keys: object, args: _Arguments, kwargs: _Keywords) -> object:
+        return _unwritten(self._kernel(keys, *args, **kwargs))
+
+    def _resize(self, keys: object, args: _Arguments, kwargs: _Keywords) -> object:
+        (tensor,) = tensors_in(args[:1])
+        start, size = tensor.data_ptr(), values.span(tensor)
+        result = self._kernel(keys, *args, **kwargs)
+        if tensor.data_ptr() != start and values.span(tensor) > size:
+            runtime.mark(tensor.data_ptr() + size, values.span(tensor) - size, UNKNOWN)
+        return result
+
+    def _read(self, keys: object, args: _Arguments, kwargs: _Keywords) -> object:
+        """Run an operator that hands its last tensor's values to the program."""
+        with private.below_autograd():
+            values.demand(tensors_in(args)[-1])
+        return self._launch_computed(keys, args, kwargs)
+
+    def _copy(self, keys: object, args: _Arguments, kwargs: _Keywords) -> object:
+        leaves_card = isinstance(args[0], Tensor) and args[0].is_cpu
+        return (self._read if leaves_card else self._follow)(keys, args, kwargs)
+
+    def _launch_computed(self, keys: object, args: _Arguments, kwargs: _Keywords) -> object:
+        """Launch a kernel whose own reads cannot change what the program gets."""
+        outer, thread.computing = thread.computing, True
+        try:
+            return self._launch(keys, args, kwargs)
+        finally:
+            thread.computing = outer
+
+    def _count(self, keys: object, args: _Arguments, kwargs: _Keywords) -> object:
+        """Tell the kernel the size of its result, so that it allocates as it would on a card."""
+        (source,) = tensors_in(args[:1])
+        dim = args[1] if self._name in _COUNTERS_BY_DIMENSION else 0
+        if self._name == "unique_consecutive" and len(args) > 3:
+            dim = args[3] or 0
+        assert isinstance(dim, int)
+        with private.below_autograd():
+            guess, expected = values.demand(source), None
+            state = values.state_of(source)
+            if state >= ASSUMED:
+                expected = self._compute_count(args)
+        if expected:
+            count = expected[0].shape[dim] if expected[0].dim() else 1
+        elif self._name in _COUNTERS_BY_DIMENSION:
+            count = source.shape[dim] if guess else 1
+        else:
+            count = source.numel() if guess else int(self._name != "nonzero")
+        outer, thread.flags.count_to_read = thread.flags.count_to_read, count
+        try:
+            result = self._launch_computed(keys, args, kwargs)
+        finally:
+            thread.flags.count_to_read = outer
+        with private.below_autograd():
+            _store(tensors_in(result), expected or [], state)
+        return result
+
+    def _compute_count(self, args: _Arguments) -> list[Tensor]:
+        info = info_of(torch.ops.aten.nonzero.default) if self._name == "nonzero" else self._info
+        try:
+            return tensors_in(host_kernels.compute(info, args, {}))
+        except _CPU_ERRORS:  # the kernel raises its own
+            return []
+
+    def _follow(self, keys: object, args: _Arguments, kwargs: _Keywords) -> object:
+        read = tensors_in(args[self._first_read :])
+        if kwargs:
+            read += tensors_in([value for key, value in kwargs.items() if key not in self._outs])
+        written = self._written(args, kwargs)
+        states = _states(read, written)
+        state = min(states, default=runtime.REAL)
+        asserts = False
+        if self._may_assert:
+            with private.below_autograd():
+                asserts = would_assert(self._name.removesuffix("_"), args)
+        if state >= ASSUMED and not asserts and all(map(values.is_small, [*read, *written])):
+            return self._launch_and_compute(keys, args, kwargs, written, state)
+        result = self._launch(keys, args, kwargs)
+        outputs = [t for t in written or tensors_in(result) if values.is_dense_on_card(t)]
+        if self._updates_statistics:
+            outputs += tensors_in(result)
+        for tensor in outputs:
+            runtime.mark(tensor.data_ptr(), values.span(tensor), UNKNOWN)
+        if self._flags or (
+            self._name in HAS_ASSUMPTION and outputs and _may_assume(outputs, states)
+        ):
+            with private.below_autograd():
+                self._assume(args, kwargs, result, outputs, states)
+        if asserts:
+            runtime.device_assert()
+        return result
+
+    def _written(self, args: _Arguments, kwargs: _Keywords) -> list[Tensor]:
+        written = self._info.written_tensors(tuple(args), kwargs) if self._info.written else []
+        if self._updates_statistics:  # batch norm's schemas do not say that they write these
+            named = dict(zip(self._names, args, strict=False))
+            if named.get("training", "no_training" not in self._name):
+                written += tensors_in([named.get(name) for name in _RUNNING_STATISTICS])
+        return written
+
+    def _launch_and_compute(
+        self, keys: object, args: _Arguments, kwargs: _Keywords, written: list[Tensor], state: int
+    ) -> object:
+        before = [values.state_of(tensor) for tensor in written]
+        # Operators that the kernel calls may write these too, and the work must not be done twice.
+        saved = [
+            (tensor, tensor.data_ptr(), ctypes.string_at(tensor.data_ptr(), values.span(tensor)))
+            for tensor, held in zip(written, before, strict=True)
+            if held >= ASSUMED and tensor.numel()
+        ]
+        result = self._launch_computed(keys, args, kwargs)
+        made = [t for t in tensors_in(result) if not any(t is other for other in written)]
+        dense = all(tensor.is_cpu or values.is_dense_on_card(tensor) for tensor in made)
+        with private.below_autograd():
+            expected = None
+            if dense and all(map(values.is_small, [*made, *written])):
+                for tensor, address, content in saved:
+                    if tensor.data_ptr() == address:
+                        ctypes.memmove(address, content, len(content))
+                expected = self._compute(args, kwargs)
+            for tensor, held in zip(written, before, strict=True):
+                if tensor.is_cuda:
+                    values.set_state(tensor, UNKNOWN if expected is None else state, held)
+            if made:
+                pairs = zip(_positions(result), _positions(expected), strict=False)
+                wanted = {id(ours): right for ours, right in pairs}
+                _store(made, [wanted.get(id(tensor)) for tensor in made], state)
+            if expected is None:
+                self._assume(args, kwargs, result, [*written, *made], [UNKNOWN])
+            elif self._is_extension:
+                result = _reshaped(result, expected, state)
+        if not isinstance(result, int | float):
+            return result
+        return self._number(result, expected, state)
+
+    def _compute(self, args: _Arguments, kwargs: _Keywords) -> object:
+        """Return the CPU's result, or ``None`` if it has no such kernel or refuses the values."""
+        exact = args if private.takes_numbers(self._info.operator) else self._with_tensors(args)
+        try:
+            result = host_kernels.compute(self._info, exact, kwargs)
+        except _CPU_ERRORS:
+            return None
+        return () if result is None else result
+
+    def _number(self, result: object, expected: object, state: int) -> object:
+        """Return the result of an operator, such as ``equal``, that gives no tensor."""
+        if not self._info.reads_values:
+            return result  # a choice of kernel, say
+        if (expected is None or state == ASSUMED) and not thread.computing:
+            values.guesses.note_read()
+        return result if expected is None else expected
+
+    def _assume(
+        self,
+        args: _Arguments,
+        kwargs: _Keywords,
+        result: object,
+        outputs: list[Tensor],
+        states: list[int],
+    ) -> None:
+        if self._name in HAS_ASSUMPTION and outputs:
+            assume_result(self._name, args, outputs, states)
+        named = dict(zip(self._names, args, strict=False)) | kwargs
+        named |= dict(zip(self._result_names, _positions(result), strict=False))
+        for flag in tensors_in([named.get(name) for name in self._flags]):
+            if flag.is_cuda and values.is_small(flag):
+                values.assume(flag, 0)
+
+
+def _states(tensors: list[Tensor], written: list[Tensor]) -> list[int]:
+    """Return the tensors' states, up to the first that is unknown."""
+    states = []
+    for tensor in tensors:
+        state = values.state_of(tensor)
+        if state == UNWRITTEN and any(tensor is other for other in written):
+            continue  # a buffer for the result, which the schema does not mark as one
+        states.append(state)
+        if state == UNKNOWN:
+            break
+    return states
+
+
+def _may_assume(outputs: list[Tensor], states: list[int]) -> bool:
+    """Return false for plain arithmetic on unknown numbers, which is most of a run."""
+    return not outputs[-1].is_floating_point() or states[-1:] == [runtime.ALL_FALSE]
+
+
+def _positions(result: object) -> list[object]:
+    """Return an operator's results in order, with ``None`` for one that it left out."""
+    if isinstance(result, list | tuple):
+        return [item for part in result for item in _positions(part)]
+    return [result]
+
+
+def _store(outputs: list[Tensor], expected: Sequence[object], state: int) -> None:
+    """Copy in the CPU's results. An output without one of its shape is unknown."""
+    for index, tensor in enumerate(outputs):
+        right = expected[index] if index < len(expected) else None
+        if not values.is_dense_on_card(tensor):
+            continue
+        if isinstance(right, Tensor) and right.shape == tensor.shape and values.is_small(tensor):
+            values.on_host(tensor).copy_(right)
+            values.set_state(tensor, state, UNWRITTEN)
+        else:
+            values.set_state(tensor, UNKNOWN)
+
+
+def _reshaped(result: object, expected: object, state: int) -> object:
+    """Return an extension's result, made anew if its size hangs on values, as that of nms does."""
+    if (
+        isinstance(result, Tensor)
+        and isinstance(expected, Tensor)
+        and result.shape != expected.shape
+    ):
+        result = result.new_empty(expected.shape)
+        _store([result], [expected], state)
+    return result
+
+
+def _unwritten(tensor: object) -> object:
+    """Forget what an earlier tensor left in a new one's memory."""
+    if isinstance(tensor, Tensor):
+        followed = not thread.flags.in_operator and values.is_small(tensor)
+        runtime.mark(tensor.data_ptr(), values.span(tensor), UNWRITTEN if followed else UNKNOWN)
+    return tensor

@@ -1,0 +1,79 @@
+"""A machine of virtual cards, seen from the process that starts others on it."""
+
+from __future__ import annotations
+
+import os
+import struct
+import tempfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from .._core.chips import chip_of
+from .._core.device import VIRTUAL_GPU_VARIABLE, Device
+from .._core.errors import Unsupported
+from .build import LIBRARY, built_folder
+
+MAX_CARDS = 1024
+# The layout of Machine in native/virtual_gpu.h.
+_DESCRIPTION = struct.Struct("=96s7Q")
+_PEAKS_OFFSET = _DESCRIPTION.size + 8 + 4096 * 16
+
+
+class VirtualMachine:
+    """Processes that get its ``environment`` see ``count`` such cards, and share them.
+
+    Raises ``Unsupported`` with the cause and the cure if the virtual GPU cannot start.
+    """
+
+    def __init__(self, card: Device, count: int) -> None:
+        if card.compute_capability is None:
+            raise Unsupported(f"{card.short_name} is not an NVIDIA card; name one that is")
+        if count > MAX_CARDS:
+            raise Unsupported(f"one machine has at most {MAX_CARDS:,} cards; name fewer")
+        self._library = built_folder()
+        self._count = count
+        self._scratch = tempfile.TemporaryDirectory(prefix="fitcheck-cards-")
+        self.folder = Path(self._scratch.name)
+        (major, minor), chip = card.compute_capability, chip_of(card)
+        description = _DESCRIPTION.pack(
+            card.name.encode()[:95],
+            card.total_bytes or 0,
+            card.context_bytes,
+            chip.gigabytes_per_second * 10**9,
+            count,
+            major * 10 + minor,
+            chip.multiprocessors,
+            zlib.crc32(repr(card).encode()),  # for UUIDs, by which a hardware profile is cached
+        )
+        (self.folder / "cards").write_bytes(description.ljust(_PEAKS_OFFSET + 8 * count, b"\0"))
+        (self.folder / "findings").touch()
+
+    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        """Return the variables to set, on top of ``inherited``."""
+
+        def prepended(name: str, path: Path) -> str:
+            return os.pathsep.join(filter(None, [str(path), inherited.get(name)]))
+
+        return {
+            VIRTUAL_GPU_VARIABLE: str(self.folder),
+            "LD_PRELOAD": prepended("LD_PRELOAD", self._library / LIBRARY),
+            "PYTHONPATH": prepended("PYTHONPATH", self._library),
+            "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
+            "TRITON_LIBCUDA_PATH": str(self._library),
+            # Autotuning here times nothing, so its choices must not reach a real run's caches.
+            "TORCHINDUCTOR_CACHE_DIR": str(self._library / "inductor"),
+            "TRITON_CACHE_DIR": str(self._library / "triton"),
+            "TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE": "0",
+            "TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE": "0",
+            # transformers would download compiled kernels and run them.
+            "USE_HUB_KERNELS": inherited.get("USE_HUB_KERNELS", "0"),
+        }
+
+    def peaks(self) -> tuple[int, ...]:
+        """Return the most that each card has held, over all processes and with their contexts."""
+        data = (self.folder / "cards").read_bytes()
+        return struct.unpack_from(f"={self._count}Q", data, _PEAKS_OFFSET)
+
+    def close(self) -> None:
+        self._scratch.cleanup()

@@ -1,0 +1,56 @@
+"""The preloaded library's own functions, for a process that runs on the virtual GPU."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Callable
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
+
+# What some bytes of device memory hold, as in native/virtual_gpu.h.
+UNKNOWN = 0
+"""Nothing of use: a kernel would have written there."""
+UNWRITTEN = 1
+"""Nothing yet, as on a card after ``torch.empty``."""
+ALL_FALSE, ALL_TRUE = 2, 3
+"""Nothing, but the answer to whether unknown numbers are finite: they are taken to be."""
+ASSUMED = 4
+"""Values that follow from a guess, or that a kernel from outside torch may have changed."""
+REAL = 5
+"""What a card would hold, up to rounding and the choice of random numbers."""
+
+_LIBRARY = ctypes.PyDLL(None)  # these return at once, so they keep the GIL
+
+
+class _Flags(ctypes.Structure):
+    _fields_ = (("in_operator", c_int64), ("count_to_read", c_int64))
+
+
+def _bind(name: str, result: type | None, *parameters: type) -> Callable[..., int]:
+    function: Callable[..., int] = ctypes.PYFUNCTYPE(result, *parameters)(
+        (f"fitcheck_{name}", _LIBRARY)
+    )
+    return function
+
+
+state_at = _bind("state", c_int, c_void_p, c_size_t)
+mark = _bind("mark", None, c_void_p, c_size_t, c_int)
+assume = _bind("assume", None, c_void_p, c_size_t, c_void_p, c_size_t)
+held_bytes = _bind("held_bytes", c_size_t)
+device_assert = _bind("device_assert", None)
+ignore_capacity = _bind("ignore_capacity", None, c_int)
+report = _bind("report", None, c_char_p, c_char_p)
+forget_findings = _bind("forget_findings", None)
+_flags_address = _bind("thread", c_void_p)
+
+
+class _Thread(threading.local):
+    """What the running thread is doing. ``flags`` is the library's own thread-local record."""
+
+    def __init__(self) -> None:
+        self.flags = _Flags.from_address(_flags_address())
+        self.computing = False
+        """An operator is running whose result will be computed, whatever its kernel reads."""
+
+
+thread = _Thread()

@@ -1,0 +1,109 @@
+"""Reading and writing the values of tensors on the virtual GPU, and knowing which are real."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import torch
+
+from .._core.errors import Undecidable
+from .._engine import private
+from .._engine.guesses import MAX_GUESSES, calling_frame, calling_line
+from . import runtime
+from .runtime import ALL_FALSE, ALL_TRUE, ASSUMED, REAL, UNKNOWN, UNWRITTEN
+
+_MAX_INTEGERS, MAX_FLOAT_BYTES = 1 << 20, 1 << 20
+_MAX_SPAN = 8 << 20
+# Thousands of small weights would fill the RAM, so past a budget only tiny ones keep values.
+_BUDGET, _TINY_BYTES = 256 << 20, 16 << 10
+
+
+class Guesses:
+    """What this process answers when a value that is not real is read."""
+
+    def __init__(self) -> None:
+        self.generous = True
+        self.reads: Counter[str] | None = None
+        """If it is set, the reads of each line. Too many end the run."""
+
+    def note_read(self) -> None:
+        place = calling_line()
+        runtime.report(b"assumed", place.encode(errors="replace"))
+        if self.reads is not None:
+            self.reads[place] += 1
+            if self.reads[place] > MAX_GUESSES:
+                raise Undecidable(f"the loop at {place} ends on values that are not known")
+
+
+guesses = Guesses()
+
+
+def is_dense_on_card(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def span(tensor: torch.Tensor) -> int:
+    """Return the bytes from a tensor's first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum([(size - 1) * stride for size, stride in steps])) * tensor.itemsize
+
+
+def is_small(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is cheap enough to compute and to keep."""
+    size = tensor.nbytes
+    if size > _TINY_BYTES:
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            return tensor.numel() <= _MAX_INTEGERS and span(tensor) <= _MAX_SPAN
+        if size > MAX_FLOAT_BYTES or runtime.held_bytes() > _BUDGET:
+            return False
+    return span(tensor) <= _MAX_SPAN
+
+
+def state_of(tensor: torch.Tensor) -> int:
+    """Return one of ``runtime``'s states. A tensor on the CPU is real."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return UNKNOWN
+    return runtime.state_at(tensor.data_ptr(), span(tensor)) if tensor.is_cuda else REAL
+
+
+def set_state(tensor: torch.Tensor, state: int, before: int = UNKNOWN) -> None:
+    """Say what a tensor now holds. Gaps between its elements hold what its span did ``before``."""
+    size = span(tensor)
+    if state and size > tensor.nbytes and before != UNWRITTEN:
+        state = min(state, before) if min(state, before) >= ASSUMED else UNKNOWN
+    runtime.mark(tensor.data_ptr(), size, state)
+
+
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a CPU tensor over the same bytes."""
+    return private.host_view(tensor, span(tensor)) if tensor.is_cuda else tensor
+
+
+def assume(tensor: torch.Tensor, value: int) -> None:
+    """Give a value to each element of a small tensor that has none."""
+    element = torch.tensor(value, device="cpu").to(tensor.dtype)
+    runtime.assume(tensor.data_ptr(), span(tensor), element.data_ptr(), element.itemsize)
+
+
+def demand(tensor: torch.Tensor) -> bool:
+    """Prepare a tensor for being read by the program, and log the line if it is not real.
+
+    Return the guess for its elements, which a tensor that is too large to fill stands for.
+    """
+    state = state_of(tensor)
+    guess = state == ALL_TRUE or (guesses.generous and state != ALL_FALSE)
+    if state < ASSUMED and tensor.dtype == torch.bool and _seeks_outliers():
+        guess = False
+        runtime.report(b"uncounted", b"int8 outlier columns, which depend on the data")
+    elif state != REAL and not runtime.thread.computing:
+        guesses.note_read()
+    if state < ASSUMED and is_small(tensor):
+        assume(tensor, int(guess))
+    return guess
+
+
+def _seeks_outliers() -> bool:
+    """Return whether bitsandbytes is asking. LLM.int8 finds a few columns in thousands."""
+    return str(calling_frame().f_globals.get("__name__")).startswith("bitsandbytes.backends.")
