@@ -1,4 +1,4 @@
-"""Simulated against published measurements: python benchmarks/accuracy.py MEASUREMENTS_FOLDER"""
+"""Both engines against published measurements: python benchmarks/accuracy.py MEASUREMENTS_FOLDER"""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from protocols import card_of, workload_of
 from pytest_fitcheck import Decision, check
 
 Scored = tuple[dict[str, Any], Decision]
+PROBES = {"meta": "simulate", "virtual": "virtual"}
 
 
 def error(predicted: float | None, measured: float | None) -> float | None:
@@ -40,9 +41,9 @@ def spread(title: str, errors: Iterable[float | None]) -> None:
         print(f"  {title:<44}{len(sizes):>3} rows  median {median:6.2%}  worst {worst:6.2%}")
 
 
-def report(grade: str, scored: Sequence[Scored]) -> None:
+def report(title: str, scored: Sequence[Scored]) -> None:
     table = [errors_of(row, ours) for row, ours in scored]
-    print(f"\nGrade {grade}: verdict, then errors of {', '.join(table[0])}")
+    print(f"\n{title}: verdict, then errors of {', '.join(table[0])}")
     for (row, ours), errors in zip(scored, table, strict=True):
         cells = "".join("       -" if e is None else f"{e:+8.2%}" for e in errors.values())
         print(f"  {row['id']:<68}{ours.verdict:<12}{cells}")
@@ -85,19 +86,27 @@ def plot(scored: Sequence[Scored], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
+def replay(row: dict[str, Any], folder: Path, engine: str) -> Decision:
+    return check(workload_of(row, folder), target=card_of(row), probe=PROBES[engine])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds runs.jsonl and configs/")
     parser.add_argument("--grades", default="AB")
-    parser.add_argument("--plot", type=Path, default=Path("accuracy.png"))
+    parser.add_argument("--engines", nargs="+", choices=PROBES, default=list(PROBES))
+    parser.add_argument(
+        "--plot", type=Path, default=Path("accuracy.png"), help="of the last engine"
+    )
     options = parser.parse_args()
     lines = (options.folder / "runs.jsonl").read_text(encoding="utf-8").splitlines()
-    everything: list[Scored] = []
-    for grade in options.grades:
-        rows = [row for row in map(json.loads, lines) if row["grade"] == grade]
-        scored = [(r, check(workload_of(r, options.folder), target=card_of(r))) for r in rows]
-        report(grade, scored)
-        everything += scored
+    for engine in options.engines:
+        everything: list[Scored] = []
+        for grade in options.grades:
+            rows = [row for row in map(json.loads, lines) if row["grade"] == grade]
+            scored = [(row, replay(row, options.folder, engine)) for row in rows]
+            report(f"{engine}, grade {grade}", scored)
+            everything += scored
     plot(everything, options.plot)
 
 

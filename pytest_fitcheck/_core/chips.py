@@ -14,6 +14,13 @@ class Chip(NamedTuple):
     gigabytes_per_second: int
     """The memory's bandwidth. transformers chooses its experts' kernel by it."""
 
+    @property
+    def threads_per_multiprocessor(self) -> int:
+        """From the table of compute capabilities in the CUDA C++ Programming Guide."""
+        if self.capability == (7, 5):
+            return 1024
+        return 1536 if (8, 0) < self.capability < (9, 0) or self.capability >= (11, 0) else 2048
+
 
 # The makers' nominal figures. None has been read from a card.
 _CHIPS = {

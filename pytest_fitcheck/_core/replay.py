@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .allocator import ROUND_LARGE, UNLIMITED, Block, CachingAllocator, PlainAllocator
+from .reductions import staging_bytes
 from .result import Memory, source_of
 from .runtime import Runtime
 from .trace import (
@@ -12,6 +13,7 @@ from .trace import (
     EMPTY_CACHE,
     GRADIENTS,
     OPTIMIZER_STATE,
+    REDUCTION,
     WEIGHTS,
     WORKSPACE,
     Allocation,
@@ -84,6 +86,8 @@ def _run(trace: Trace, runtime: Runtime, limit: int) -> _Pass:
 def _size(event: Allocation, runtime: Runtime, limit: int) -> int:
     if event.kind == WORKSPACE:
         return runtime.workspace_bytes
+    if event.kind == REDUCTION:
+        return staging_bytes(event.size, event.columns, runtime.chip) if runtime.chip else 0
     total = limit + runtime.context_bytes
     if not runtime.caching:
         return 0

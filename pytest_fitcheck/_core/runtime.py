@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .allocator import LARGE_BUFFER, UNLIMITED, AllocatorSettings
+from .chips import Chip, chip_of
 from .device import Device
 from .units import GIB, KIB, MIB, format_size
 
@@ -26,6 +27,7 @@ class Runtime:
     """Held for each thread that multiplies matrices."""
     context_bytes: int = 0
     notes: tuple[str, ...] = ()
+    chip: Chip | None = None
 
 
 def runtime_for(device: Device, environ: Mapping[str, str]) -> Runtime:
@@ -39,7 +41,8 @@ def runtime_for(device: Device, environ: Mapping[str, str]) -> Runtime:
         notes.append("ROCm is simulated with CUDA's kernel rules")
     if environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0"):
         notes.append("PYTORCH_NO_CUDA_MEMORY_CACHING is not modelled")
-    return Runtime(True, settings, _workspace(device, environ), device.context_bytes, tuple(notes))
+    workspace = _workspace(device, environ)
+    return Runtime(True, settings, workspace, device.context_bytes, tuple(notes), chip_of(device))
 
 
 def with_collectives(device: Device) -> Device:

@@ -9,18 +9,20 @@ ACTIVATIONS, KV_CACHE, TEMPORARIES = "activations", "kv_cache", "temporaries"
 CATEGORIES = (WEIGHTS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, KV_CACHE, TEMPORARIES)
 
 # What an allocation is, where its size is not the whole story.
-TENSOR, WORKSPACE, WARMUP, EMPTY_CACHE = range(4)
+TENSOR, WORKSPACE, WARMUP, EMPTY_CACHE, REDUCTION = range(5)
 
 
 class Allocation:
     """One storage. It stands in a trace once when it is made, and again when it is freed."""
 
-    __slots__ = ("category", "kind", "module", "phase", "size", "stream")
+    __slots__ = ("category", "columns", "kind", "module", "phase", "size", "stream")
 
     def __init__(
         self, size: int, phase: str, category: str, module: str, kind: int = TENSOR, stream: int = 0
     ):
         self.stream = stream
+        self.columns = 0
+        """Of a ``REDUCTION``, whose ``size`` counts the rows that it sums."""
         self.size = size
         self.phase = phase
         self.category = category
@@ -48,4 +50,5 @@ def rescaled(trace: Trace, prime: int, batch_size: int) -> Trace:
         copies[event] = Allocation(
             size * scale, event.phase, event.category, event.module, event.kind
         )
+        copies[event].columns = event.columns
     return Trace([copies[event] for event in trace.events], trace.last_step)

@@ -10,7 +10,6 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from types import FrameType
 
 import torch
 
@@ -51,17 +50,11 @@ def chosen_indices(
     return indices, chosen.reshape(indices.shape)
 
 
-def calling_frame() -> FrameType:
-    """Return the innermost frame outside torch and fitcheck."""
+def calling_line() -> str:
+    """Return the innermost line outside torch and fitcheck, as ``folder/file.py:12``."""
     frame = sys._getframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_INFRASTRUCTURE):
         frame = frame.f_back
-    return frame
-
-
-def calling_line() -> str:
-    """Return the line of ``calling_frame``, as ``folder/file.py:12``."""
-    frame = calling_frame()
     return f"{'/'.join(Path(frame.f_code.co_filename).parts[-2:])}:{frame.f_lineno}"
 
 

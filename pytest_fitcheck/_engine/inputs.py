@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from .._core.errors import InvalidInput, Undecidable
+from .._core.fields import QUANTIZED
 from .._core.workload import Workload, training
 from . import private
 from .config import text_config
@@ -140,5 +141,7 @@ class _Maker:
         return torch.randint(low, high, shape, device=self._device)
 
     def _noise(self, *shape: int) -> torch.Tensor:
-        dtype = weight_dtype(self._workload)
+        # peft's preparation for training widens every weight that is not quantized.
+        widened = training(self._workload) and self._workload.precision in QUANTIZED
+        dtype = torch.float32 if widened else weight_dtype(self._workload)
         return torch.randn(self._rows, *shape, dtype=dtype, device=self._device)

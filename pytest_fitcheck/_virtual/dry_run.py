@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,7 +99,8 @@ def _run(workload: Workload, counters: Counters, others: int | None, *, generous
     folder = Path(os.environ[VIRTUAL_GPU_VARIABLE])
     start = (folder / "findings").stat().st_size
     runtime.forget_findings()
-    values.guesses.generous, values.guesses.reads = generous, Counter()
+    values.guesses.generous, values.guesses.ends_loops = generous, True
+    values.guesses.reads.clear()
     notes: list[str] = []
     objections: list[bool] = []
 

@@ -285,7 +285,7 @@ class _Follower:
         if not self._info.reads_values:
             return result  # a choice of kernel, say
         if (expected is None or state == ASSUMED) and not thread.computing:
-            values.guesses.note_read()
+            values.guesses.read()
         return result if expected is None else expected
 
     def _assume(

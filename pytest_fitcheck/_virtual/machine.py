@@ -16,7 +16,7 @@ from .build import LIBRARY, built_folder
 
 MAX_CARDS = 1024
 # The layout of Machine in native/virtual_gpu.h.
-_DESCRIPTION = struct.Struct("=96s7Q")
+_DESCRIPTION = struct.Struct("=96s8Q")
 _PEAKS_OFFSET = _DESCRIPTION.size + 8 + 4096 * 16
 
 
@@ -44,6 +44,7 @@ class VirtualMachine:
             count,
             major * 10 + minor,
             chip.multiprocessors,
+            chip.threads_per_multiprocessor,
             zlib.crc32(repr(card).encode()),  # for UUIDs, by which a hardware profile is cached
         )
         (self.folder / "cards").write_bytes(description.ljust(_PEAKS_OFFSET + 8 * count, b"\0"))

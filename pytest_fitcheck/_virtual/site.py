@@ -73,13 +73,16 @@ class _UnwrittenWeights(private.DispatchMode):
         device = options.get("device")
         on_cpu = all(tensor.is_cpu and private.has_storage(tensor) for tensor in tensors_in(args))
         if on_cpu and not info.is_view and (device is None or str(device) == "cpu"):
-            first = args[0] if args else None
-            if info.in_place and isinstance(first, torch.Tensor):
-                if first.is_floating_point() and first.nbytes > MAX_FLOAT_BYTES:
-                    return first
-            elif isinstance(made := predicted_layout(info, args, options), Layout):  # noqa: SIM102
-                if made.dtype.is_floating_point and made.nbytes > MAX_FLOAT_BYTES:
-                    return torch.empty_strided(
-                        made.shape, made.stride, dtype=made.dtype, device="cpu"
-                    )
+            large = [tensor for tensor in tensors_in(args) if _is_large(tensor)]
+            if info.in_place and large and large[0] is args[0]:
+                return args[0]
+            made = predicted_layout(info, args, options)
+            if isinstance(made, Layout) and _is_large(made):
+                return torch.empty_strided(made.shape, made.stride, dtype=made.dtype, device="cpu")
+            if isinstance(made, Layout) and large:  # trunc_normal_ asks which are out of its range
+                return torch.zeros(made.shape, dtype=made.dtype, device="cpu")
         return func(*args, **options)
+
+
+def _is_large(tensor: torch.Tensor | Layout) -> bool:
+    return tensor.dtype.is_floating_point and tensor.nbytes > MAX_FLOAT_BYTES

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 
 import torch
 
 from .._core.errors import Undecidable
 from .._engine import private
-from .._engine.guesses import MAX_GUESSES, calling_frame, calling_line
+from .._engine.guesses import MAX_GUESSES, calling_line
 from . import runtime
 from .runtime import ALL_FALSE, ALL_TRUE, ASSUMED, REAL, UNKNOWN, UNWRITTEN
 
@@ -16,6 +17,7 @@ _MAX_INTEGERS, MAX_FLOAT_BYTES = 1 << 20, 1 << 20
 _MAX_SPAN = 8 << 20
 # Thousands of small weights would fill the RAM, so past a budget only tiny ones keep values.
 _BUDGET, _TINY_BYTES = 256 << 20, 16 << 10
+_NOT_ASKING = ("pytest_fitcheck.", "torch._", "torch.utils.")
 
 
 class Guesses:
@@ -23,16 +25,19 @@ class Guesses:
 
     def __init__(self) -> None:
         self.generous = True
-        self.reads: Counter[str] | None = None
-        """If it is set, the reads of each line. Too many end the run."""
+        self.reads = Counter[str]()
+        self.ends_loops = False
+        """Whether a line that reads too many is an error, as it is in a dry run."""
 
-    def note_read(self) -> None:
+    def read(self) -> bool:
+        """Log the line that is reading a value which is not real, and return the guess for it."""
         place = calling_line()
         runtime.report(b"assumed", place.encode(errors="replace"))
-        if self.reads is not None:
-            self.reads[place] += 1
-            if self.reads[place] > MAX_GUESSES:
-                raise Undecidable(f"the loop at {place} ends on values that are not known")
+        self.reads[place] += 1
+        if self.ends_loops and self.reads[place] > MAX_GUESSES:
+            raise Undecidable(f"the loop at {place} ends on values that are not known")
+        # A loop that waits for the other answer gets it in the end.
+        return self.generous != (self.reads[place] % (MAX_GUESSES + 1) == 0)
 
 
 guesses = Guesses()
@@ -93,17 +98,29 @@ def demand(tensor: torch.Tensor) -> bool:
     Return the guess for its elements, which a tensor that is too large to fill stands for.
     """
     state = state_of(tensor)
-    guess = state == ALL_TRUE or (guesses.generous and state != ALL_FALSE)
-    if state < ASSUMED and tensor.dtype == torch.bool and _seeks_outliers():
+    guess = guesses.generous
+    if state < ASSUMED and tensor.dtype == torch.bool and _seeks_rare_values():
         guess = False
-        runtime.report(b"uncounted", b"int8 outlier columns, which depend on the data")
     elif state != REAL and not runtime.thread.computing:
-        guesses.note_read()
+        guess = guesses.read()
+    if state in (ALL_FALSE, ALL_TRUE):
+        guess = state == ALL_TRUE
     if state < ASSUMED and is_small(tensor):
         assume(tensor, int(guess))
     return guess
 
 
-def _seeks_outliers() -> bool:
-    """Return whether bitsandbytes is asking. LLM.int8 finds a few columns in thousands."""
-    return str(calling_frame().f_globals.get("__name__")).startswith("bitsandbytes.backends.")
+def _seeks_rare_values() -> bool:
+    """Return whether a library is asking for the few elements that need more work.
+
+    They are taken to be none. ``trunc_normal_`` draws again until it finds none, and LLM.int8
+    finds a few outlier columns in thousands.
+    """
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_NOT_ASKING):
+        frame = frame.f_back
+    module = str(frame.f_globals.get("__name__"))
+    if module.startswith("bitsandbytes.backends."):
+        runtime.report(b"uncounted", b"int8 outlier columns, which depend on the data")
+        return True
+    return module == "torch.nn.init"

@@ -7,6 +7,7 @@ import functools
 import importlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -73,6 +74,12 @@ def peak_resets(device_type: str) -> list[tuple[Any, str]]:
     """The functions that every way of resetting a device's peak counters ends in."""
     names = (f"_{device_type}_resetPeakMemoryStats", "_accelerator_resetPeakStats")
     return [(_C, name) for name in names if hasattr(_C, name)]
+
+
+def cuda_names_present() -> contextlib.AbstractContextManager[object]:
+    """Let a CPU build of torch import bitsandbytes' CUDA backend, which binds this function."""
+    name = "_cuda_getCurrentRawStream"
+    return mock.patch.object(_C, name, getattr(_C, name, None), create=True)
 
 
 def storage_id(tensor: torch.Tensor) -> int:

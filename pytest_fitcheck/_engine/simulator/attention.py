@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
+from torch.torch_version import TorchVersion
 
 from ..._core.device import Device
 from ..._core.units import round_up
@@ -15,7 +16,12 @@ from .. import private
 from .tracer import Tracer
 
 _HALF = (torch.float16, torch.bfloat16)
+_TORCH = TorchVersion(".".join(torch.__version__.split(".")[:2]))
+_GROUPED_EFFICIENT = _TORCH >= "2.14"  # can_use_mem_efficient_attention; pytorch#191085
+_PREFERS_CUDNN = _TORCH >= "2.10"  # check_prefer_cudnn_attention; the 2.9 wheels' cuDNN is too old
 _DEFAULT_ORDER = ("flash", "efficient", "math", "cudnn")
+# Backward sums the queries' gradients in fp32, in whole tiles of tokens and of features.
+_ACCUMULATOR_TILES = {"flash": (128, 32), "efficient": (64, 64), "cudnn": (1, 1)}
 _BACKENDS: dict[int, tuple[str, Callable[[], bool]]] = {
     SDPBackend.FLASH_ATTENTION.value: ("flash", torch.backends.cuda.flash_sdp_enabled),
     SDPBackend.EFFICIENT_ATTENTION.value: (
@@ -42,7 +48,8 @@ class Call(NamedTuple):
     mask_learns: bool
     ragged_causal: bool
     one_key: bool
-    dropout: bool
+    one_query: bool
+    dropout: float
     backward: bool
 
 
@@ -64,19 +71,26 @@ def choose_backend(device: Device, call: Call) -> str | None:
         and call.head_dim == call.value_dim <= 256
         and not (call.masked or call.ragged_causal or too_wide),
         "efficient": call.dense
-        and not call.grouped
+        and (not call.grouped or (_GROUPED_EFFICIENT and device.kind == "cuda"))
         and call.dtype in (torch.float16, torch.float32, *(_HALF if ampere else ()))
         and call.head_dim % alignment == call.value_dim % alignment == 0,
-        "cudnn": fused
-        and device.kind == "cuda"
-        and all(width <= 128 and width % 8 == 0 for width in (call.head_dim, call.value_dim))
-        and not (call.mask_learns or call.one_key or call.ragged_causal),
+        "cudnn": fused and device.kind == "cuda" and _cudnn_takes(call, capability),
         "math": True,
     }
-    preferred = call.order == _DEFAULT_ORDER and capability[0] in (9, 10)
+    preferred = call.order == _DEFAULT_ORDER and _PREFERS_CUDNN and capability[0] in (9, 10)
     return next(
         (name for name in (("cudnn",) if preferred else ()) + call.order if able[name]), None
     )
+
+
+def _cudnn_takes(call: Call, capability: tuple[int, int]) -> bool:
+    """``check_cudnn_tensor_shapes``. torch 2.14 also wants a dropout in sixteenths."""
+    widest = 256 if capability == (9, 0) else 128
+    if any(width > widest or width % 8 for width in (call.head_dim, call.value_dim)):
+        return False
+    if call.dropout and (call.one_query or (_TORCH >= "2.14" and call.dropout * 16 % 1)):
+        return False
+    return not (call.mask_learns or call.one_key)
 
 
 def scaled_dot_product(
@@ -109,7 +123,8 @@ def scaled_dot_product(
         mask_learns=mask is not None and mask.requires_grad,
         ragged_causal=is_causal and query.shape[-2] != key.shape[-2],
         one_key=key.shape[-2] == 1,
-        dropout=dropout_p > 0,
+        one_query=query.shape[-2] == 1,
+        dropout=dropout_p,
         backward=torch.is_grad_enabled() and any(t.requires_grad for t in tensors),
     )
     call = Call._make(bool(fact) if isinstance(fact, torch.SymBool) else fact for fact in call)
@@ -161,15 +176,17 @@ class _Fused(torch.autograd.Function):
     """It keeps its inputs, its output and one fp32 log-sum-exp for each query and head.
 
     From ``flash_attn/flash_api.cpp``, ``attention.cu`` and ``attention_backward.cu`` in
-    ``aten/src/ATen/native/transformers/cuda``. cuDNN's workspace is taken to be flash's.
+    ``aten/src/ATen/native/transformers/cuda``. For cuDNN, see ``native/cudnn/MHA.cpp``.
     """
 
     @staticmethod
     def forward(ctx: Any, query: Any, key: Any, value: Any, mask: Any, backend: str) -> Any:
         batch, heads, length, _ = query.shape
-        output = query.new_empty((batch, length, heads, value.shape[-1])).transpose(1, 2)
+        output = _like(query, backend, value.shape[-1])
         if backend == "efficient":
-            length = round_up(length, 32) if any(ctx.needs_input_grad) else 0
+            length = round_up(length, 32)
+        if backend != "flash" and not any(ctx.needs_input_grad):
+            length = 0
         sums = query.new_empty((batch, heads, length), dtype=torch.float32)
         ctx.save_for_backward(query, key, value, mask, output, sums)
         ctx.backend = backend
@@ -179,18 +196,32 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, gradient: Any) -> Any:
         query, key, value, mask, output, _ = ctx.saved_tensors
         batch, heads, length, width = query.shape
-        gradient = gradient.transpose(1, 2).contiguous()
-        results = [
-            t.new_empty(t.transpose(1, 2).shape).transpose(1, 2) for t in (query, key, value)
-        ]
+        backend = ctx.backend
+        if backend != "cudnn":
+            gradient = gradient.transpose(1, 2).contiguous().transpose(1, 2)
+        elif gradient.stride() != output.stride():
+            gradient = torch.empty_like(output)
+        results = [_like(tensor, backend, tensor.shape[-1]) for tensor in (query, key, value)]
         learned = None
         if ctx.needs_input_grad[3]:
-            learned = mask.new_empty((batch, heads, length, key.shape[2]))
-        if ctx.backend == "efficient" and output.dtype not in _HALF:
-            (gradient * output.transpose(1, 2)).sum(-1)  # the kernel does this itself in 16 bits
-        rows = round_up(length, 64 if ctx.backend == "efficient" else 128)
-        columns = round_up(width, 64 if ctx.backend == "efficient" else 32)
-        held = [query.new_empty((batch, heads, rows, n), dtype=torch.float32) for n in (1, columns)]
-        if key.shape[1] != heads:
+            learned = mask.new_empty((batch, heads, length, round_up(key.shape[2], 16)))
+            learned = learned[..., : key.shape[2]]
+        held = []
+        if key.shape[1] != heads and backend != "cudnn":
             held += [t.new_empty((batch, t.shape[2], heads, t.shape[3])) for t in (key, value)]
+        if backend == "efficient" and output.dtype not in _HALF:
+            (gradient * output).sum(-1)  # the kernel does this itself in 16 bits
+        rows, columns = _ACCUMULATOR_TILES[backend]
+        rows, columns = round_up(length, rows), round_up(width, columns)
+        held += [
+            query.new_empty((batch, heads, rows, n), dtype=torch.float32) for n in (1, columns)
+        ]
         return *results, learned, None
+
+
+def _like(tensor: torch.Tensor, backend: str, width: int) -> torch.Tensor:
+    """The efficient kernel puts tokens before heads. The others keep their input's order."""
+    batch, heads, length, _ = tensor.shape
+    if backend != "efficient" and tensor.stride(1) > tensor.stride(2):
+        return tensor.new_empty((batch, heads, length, width))
+    return tensor.new_empty((batch, length, heads, width)).transpose(1, 2)

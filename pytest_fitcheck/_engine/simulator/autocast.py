@@ -58,7 +58,8 @@ class _Autocast:
             lowered = name in _LOWERED or narrow
             dtype = torch.get_autocast_dtype(self.device_type) if lowered else torch.float32
             cast = functools.partial(self._cast, dtype)
-            return operator(*map_tensors(cast, args), **map_tensors(cast, kwargs))
+            # GCC evaluates the casts of a call's arguments from the last to the first.
+            return operator(*map_tensors(cast, args[::-1])[::-1], **map_tensors(cast, kwargs))
 
     def _cast(self, dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
         """``cached_cast``: a trainable fp32 weight is cast once, and kept until autocast ends."""

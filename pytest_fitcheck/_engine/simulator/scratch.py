@@ -6,11 +6,19 @@ they say otherwise. A rule gets the operator's positional arguments.
 
 from __future__ import annotations
 
+import importlib
+import inspect
 from collections.abc import Callable
 from math import prod
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
+
+from ..._core.chips import chip_of
+from ..._core.device import Device
+from .. import private
+from .shapes import cudnns_order
 
 
 class Scratch(NamedTuple):
@@ -23,6 +31,10 @@ class Scratch(NamedTuple):
     note: str = ""
     backwards: bool = False
     """It allocates its results last to first."""
+    sums: tuple[int, int] | None = None
+    """The rows and columns of a reduction, whose buffer depends on the card."""
+    unless: tuple[Callable[..., bool], tuple[object, ...], Any] | None = None
+    """A question for the card, its facts, and the ``Scratch`` of a card that answers yes."""
 
 
 NONE = Scratch()
@@ -118,12 +130,51 @@ def _embedding_backward(gradient: torch.Tensor, ids: torch.Tensor, rows: int, *_
     )
 
 
-@_rule("convolution", "convolution_backward")
-def _convolution(first: torch.Tensor, *_: Any) -> Scratch:
+@_rule("convolution")
+def _convolution(source: torch.Tensor, weight: torch.Tensor, *_: Any) -> Scratch:
     """``Convolution.cpp`` copies to the backend's layout. cuDNN picks its workspace at run time."""
-    channels_last = first.dim() == 4 and first.is_contiguous(memory_format=torch.channels_last)
     note = "cuDNN's convolution workspaces are not counted"
-    return Scratch(before=() if channels_last else _contiguous(first), note=note)
+    return Scratch(before=_in_order(cudnns_order(source, weight), source, weight), note=note)
+
+
+@_rule("convolution_backward")
+def _convolution_backward(
+    gradient: torch.Tensor, source: torch.Tensor, weight: torch.Tensor, *_: Any
+) -> Scratch:
+    return Scratch(before=_in_order(cudnns_order(source, weight), source, weight, gradient))
+
+
+def _in_order(order: torch.memory_format, *tensors: torch.Tensor) -> tuple[int, ...]:
+    return tuple(_size(t) for t in tensors if not t.is_contiguous(memory_format=order))
+
+
+@_rule("_safe_softmax")
+def _safe_softmax(source: torch.Tensor, *_: Any) -> Scratch:
+    """``transformers/attention.cpp`` compares the input with -inf, to find rows that are masked."""
+    return Scratch(after=(source.numel(),))
+
+
+@_rule("native_dropout")
+def _dropout(*_: Any) -> Scratch:
+    """``cuda/Dropout.cu`` makes the mask first."""
+    return Scratch(backwards=True)
+
+
+@_rule("sum", "mean")
+def _reduction(source: torch.Tensor, dims: list[int] | None = None, *_: Any) -> Scratch:
+    """``cuda/Reduce.cuh`` needs a large buffer where the innermost dimension is kept."""
+    summed = {dim % source.dim() for dim in dims or ()} if source.dim() else set()
+    varying = [dim for dim in range(source.dim()) if source.shape[dim] > 1]
+    if not (summed and varying and source.numel()) or min(varying, key=source.stride) in summed:
+        return NONE
+    rows = prod(source.shape[dim] for dim in summed)
+    return Scratch(sums=(rows, source.numel() // rows))
+
+
+@_rule("_ctc_loss_backward")
+def _ctc_backward(*args: Any) -> Scratch:
+    """``cuda/LossCTC.cu`` fills ``log_beta``, which is as large as ``log_alpha``."""
+    return Scratch(before=(_size(args[6]),))
 
 
 @_rule("bitsandbytes::quantize_4bit", "bitsandbytes::quantize_blockwise")
@@ -136,20 +187,30 @@ def _quantize(*_: Any) -> Scratch:
 def _four_bit_product(
     source: torch.Tensor, packed: Any, shape: Any, scales: Any, block: int, *more: Any
 ) -> Scratch:
-    """bitsandbytes ``backends/cuda/ops.py``: ``gemm_4bit`` and ``_dequant_linear_fallback``.
-
-    Up to four rows always take the fused kernel, and over 1,536 never do. In between it depends on
-    the card's multiprocessors, so the larger need is counted.
-    """
-    rows = source.numel() // source.shape[-1]
-    if rows <= 4 and source.shape[-1] % block == 0:
-        return Scratch(before=_contiguous(source))
+    """bitsandbytes ``backends/cuda/ops.py``: ``gemm_4bit`` and ``_dequant_linear_fallback``."""
+    width = source.shape[-1]
     weights = prod(shape)
     nested = len(more) > 2 and more[2] is not None
     scales_twice = (weights // block * 4,) * 2 if nested else ()
-    note = "4-bit products are taken to dequantize their weight" if rows <= 1536 else ""
     before = (*scales_twice, weights * source.element_size(), *_contiguous(source))
-    return Scratch(before, blas=True, note=note)
+    if width % block:
+        return Scratch(before, blas=True)
+    facts = (source.dtype, source.numel() // width, shape[0], width)
+    return Scratch(before, blas=True, unless=(_fuses, facts, Scratch(_contiguous(source))))
+
+
+def _fuses(device: Device, dtype: torch.dtype, rows: int, outputs: int, width: int) -> bool:
+    """Ask bitsandbytes' own rule whether this card takes its fused 4-bit kernel."""
+    if device.kind != "cuda" or rows > 1536:
+        return rows <= 4
+    with private.cuda_names_present():
+        ops = importlib.import_module("bitsandbytes.backends.cuda.ops")
+    rule = getattr(ops, "_gemm_4bit_use_custom_cuda", None)
+    if rule is None:
+        return rows <= 4
+    card = (chip_of(device).multiprocessors, *(device.compute_capability or ()))
+    with mock.patch.object(ops, "_gpu_dispatch_props", lambda index: card):
+        return bool(inspect.unwrap(rule)(0, dtype, rows, outputs, width))
 
 
 @_rule("bitsandbytes::int8_vectorwise_quant")
@@ -163,7 +224,8 @@ def _int8_product(rows: torch.Tensor, weight: torch.Tensor, *more: Any) -> Scrat
     """bitsandbytes ``backends/default/ops.py``: an int32 product, dequantized through fp16."""
     count = rows.numel() // rows.shape[-1] * weight.shape[0]
     dtype = more[3] if len(more) > 3 else torch.float16
-    return Scratch((count * 4,) if dtype == torch.float16 else (count * 4, count * 2), blas=True)
+    before = (count * 4,) if dtype == torch.float16 else (count * 4, count * 2)
+    return Scratch(before, blas=rows.shape[-1] % 4 != 0)  # else it has a cuBLAS handle of its own
 
 
 @_rule("bitsandbytes::int8_mixed_scaled_mm")

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
+from ..operators import map_tensors
 
 
 def _int8_rows(source: torch.Tensor, threshold: float = 0.0) -> Any:
@@ -43,12 +46,38 @@ def _weight_norm_gradients(
     return direction.new_empty(direction.shape), length.new_empty(length.shape)
 
 
+def cudnns_order(*operands: object) -> torch.memory_format:
+    """``cudnn_conv_suggest_memory_format`` in ``ConvUtils.h``, of an input and a weight."""
+    images = [t for t in operands if isinstance(t, torch.Tensor) and t.dim() == 4]
+    last = any(t.stride(1) == 1 and t.stride(3) >= t.shape[1] > 1 for t in images)
+    return torch.channels_last if last else torch.contiguous_format
+
+
+def in_cudnns_order(result: object, args: Sequence[object]) -> object:
+    """Return a convolution's result, or its gradients, laid out as cuDNN gives them."""
+    order = cudnns_order(*(args[:2] if isinstance(result, torch.Tensor) else args[1:3]))
+    return map_tensors(
+        lambda t: torch.empty_like(t, memory_format=order) if t.dim() == 4 else t, result
+    )
+
+
 def require_one_dtype(name: str, args: Any) -> None:
     """Meta kernels let through mixed dtypes that the real products refuse."""
     if name in ("mm", "addmm", "bmm", "baddbmm", "convolution"):
         dtypes = {str(tensor.dtype) for tensor in args if isinstance(tensor, torch.Tensor)}
         if len(dtypes) > 1:
             raise RuntimeError(f"the operands of {name} are {' and '.join(sorted(dtypes))}")
+
+
+def require_what_cuda_does(name: str, args: Sequence[object]) -> None:
+    """Raise for arguments that a card's kernel refuses and the meta kernel takes."""
+    tensors = [value for value in args if isinstance(value, torch.Tensor)]
+    # cudnn_batch_norm in cudnn/BatchNorm.cpp
+    if name == "native_batch_norm" and len({tensor.dtype for tensor in tensors[1:]}) > 1:
+        raise RuntimeError("batch norm's weights and running statistics differ in dtype")
+    # _int8_linear_matmul_impl in bitsandbytes' backends/cuda/ops.py
+    if re.fullmatch(r"bitsandbytes::int8_(mixed_)?scaled_mm", name) and tensors[0].dim() > 3:
+        raise ValueError("bitsandbytes' int8 product takes two or three dimensions")
 
 
 SHAPES: dict[str, Callable[..., Any]] = {

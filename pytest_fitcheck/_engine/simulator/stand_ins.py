@@ -11,7 +11,10 @@ from unittest import mock
 
 import torch
 import transformers
+import transformers.integrations.sdpa_attention
+import transformers.masking_utils
 
+from ..._core.chips import chip_of
 from ..._core.device import Device
 from ..._core.errors import Undecidable
 from .. import private
@@ -29,9 +32,9 @@ Patch = tuple[Any, str, Any]
 @contextlib.contextmanager
 def stand_ins(tracer: Tracer, *, compiles: bool) -> Iterator[None]:
     """dynamo would trace into a replaced method, so a run that compiles keeps torch's own."""
-    patches = _device_calls(tracer)
+    patches = [*_device_calls(tracer), *_host_flags(tracer)]
     if not compiles:
-        patches += [*_moves(tracer), *_literals()]
+        patches += [*_moves(tracer), *_literals(), *_experts(tracer)]
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in patches:
             stack.enter_context(mock.patch.object(owner, name, replacement))
@@ -120,6 +123,43 @@ def _literals() -> list[Patch]:
 
 def _literal(tensor: torch.Tensor) -> Any:
     return tensor.tolist() if tensor.is_meta else tensor
+
+
+def _host_flags(tracer: Tracer) -> list[Patch]:
+    """transformers picks attention and masks by the accelerators of the machine that it is on."""
+    if tracer.on_cpu:
+        return []
+    modules = (transformers.integrations.sdpa_attention, transformers.masking_utils)
+    flags = {f"_is_torch_{kind}_available": kind for kind in ("mps", "xpu", "npu")}
+    return [
+        (module, flag, kind == tracer.hardware.kind)
+        for module in modules
+        for flag, kind in flags.items()
+        if hasattr(module, flag)
+    ]
+
+
+def _experts(tracer: Tracer) -> list[Patch]:
+    """transformers' ``integrations/moe.py`` picks the experts' kernel by the weights' device."""
+    moe = sys.modules.get("transformers.integrations.moe")
+    if moe is None or not tracer.cuda_rules:
+        return []
+    patches: list[Patch] = []
+    if hasattr(moe, "_can_use_grouped_mm"):
+        patches.append((moe, "_can_use_grouped_mm", lambda *args: tracer.choose(_has_grouped_mm)))
+    if hasattr(moe, "_DEVICE_STRATEGIES"):
+        strategies = {"meta": lambda device: tracer.choose(_bandwidth_and_native_grouped_mm)}
+        patches.append((moe, "_DEVICE_STRATEGIES", {**moe._DEVICE_STRATEGIES, **strategies}))
+    return patches
+
+
+def _has_grouped_mm(device: Device) -> bool:
+    return chip_of(device).capability >= (8, 0)
+
+
+def _bandwidth_and_native_grouped_mm(device: Device) -> tuple[float, bool]:
+    chip = chip_of(device)
+    return chip.gigabytes_per_second * 1e9, device.kind == "cuda" and chip.capability[0] in (9, 10)
 
 
 def _capability(device: Device) -> tuple[int, int] | None:

@@ -9,7 +9,7 @@ import torch
 
 from ..._core.device import Device
 from ..._core.errors import Undecidable
-from ..._core.trace import EMPTY_CACHE, WORKSPACE
+from ..._core.trace import EMPTY_CACHE, REDUCTION, WORKSPACE
 from .. import private
 from ..operators import (
     OperatorInfo,
@@ -24,7 +24,7 @@ from ..operators import (
 )
 from ..tracker import Tracker
 from . import scratch
-from .shapes import SHAPES, require_one_dtype
+from .shapes import SHAPES, in_cudnns_order, require_one_dtype, require_what_cuda_does
 from .values import Values, is_small
 
 _T = TypeVar("_T")
@@ -118,6 +118,9 @@ class Tracer(Tracker):
             self.follow(tensor)
         if busy:
             held += [self.scratch(size) for size in extra.after]
+            if extra.sums:
+                held.append(self.scratch(extra.sums[0], REDUCTION))
+                held[-1].columns = extra.sums[1]
             self._use(extra)
             for allocation in reversed(held):
                 self.free(allocation)
@@ -132,17 +135,20 @@ class Tracer(Tracker):
             if len(self.trace.events) > _MAX_EVENTS:
                 raise Undecidable(f"the step makes over {_MAX_EVENTS // 2:,} allocations")
             require_one_dtype(info.name, args)
+            if self.cuda_rules:
+                require_what_cuda_does(info.name, args)
             given = self._all_meta(args)
             if info.name in SHAPES:
                 layout = map_tensors(layout_of, SHAPES[info.name](*given))
             else:
                 layout = result_layout(info, given, kwargs, signature_key(info, given, kwargs))
+            if self.cuda_rules and info.name in ("convolution", "convolution_backward"):
+                layout = map_tensors(layout_of, in_cudnns_order(blank(layout), given))
             rule = scratch.RULES.get(info.name) if self.cuda_rules else None
-            plan = self._plans[key] = (
-                layout,
-                is_small(layout),
-                rule(*args) if rule else scratch.NONE,
-            )
+            extra = rule(*args) if rule else scratch.NONE
+            if extra.unless and self.choose(extra.unless[0], *extra.unless[1]):
+                extra = extra.unless[2]
+            plan = self._plans[key] = layout, is_small(layout), extra
         return plan
 
     def _use(self, extra: scratch.Scratch) -> None:

@@ -41,12 +41,16 @@ const char *cudaGetErrorString(int error) {
     case cudaErrorInvalidValue: return "invalid argument";
     case cudaErrorMemoryAllocation: return "out of memory";
     case cudaErrorInvalidConfiguration: return "invalid configuration argument";
+    case cudaErrorInvalidDeviceFunction: return "invalid device function: this build of torch is not for this card";
     case cudaErrorNoDevice: return "no CUDA-capable device is detected";
     case cudaErrorInvalidDevice: return "invalid device ordinal";
     case cudaErrorAssert: return "device-side assert triggered";
     case cudaErrorHostMemoryNotRegistered: return "pointer does not correspond to a registered memory region";
   }
-  snprintf(text, sizeof text, "the virtual GPU lacks %s", last_lacking() ?: "this operation");
+  if (error == cudaErrorNotSupported && last_lacking())
+    snprintf(text, sizeof text, "the virtual GPU lacks %s", last_lacking());
+  else
+    snprintf(text, sizeof text, "error %d on the virtual GPU", error);
   return text;
 }
 
@@ -55,7 +59,8 @@ const char *cudaGetErrorName(int error) {
 #define NAMED(name) case name: return #name;
     NAMED(cudaSuccess) NAMED(cudaErrorInvalidValue) NAMED(cudaErrorMemoryAllocation) NAMED(cudaErrorNoDevice)
     NAMED(cudaErrorInvalidDevice) NAMED(cudaErrorAssert) NAMED(cudaErrorHostMemoryNotRegistered)
-    default: return "cudaErrorNotSupported";
+    NAMED(cudaErrorNotSupported) NAMED(cudaErrorInvalidDeviceFunction)
+    default: return "cudaErrorUnknown";
   }
 }
 
@@ -110,10 +115,7 @@ static int shared_memory(void) {  // the most that one block can ask for
   return kib << 10;
 }
 
-static int threads_per_multiprocessor(void) {
-  int capability = machine()->capability;
-  return capability == 75 ? 1024 : (capability > 80 && capability < 90) || capability >= 110 ? 1536 : 2048;
-}
+static int threads_per_multiprocessor(void) { return machine()->threads; }
 
 // Only the bandwidth is known, so the bus is nominal and the clock makes up the product.
 enum { BUS_BITS = 1024 };
@@ -239,11 +241,18 @@ int cuModuleLoad(void **module) { return new_handle(module); }
 ALIAS(cuModuleLoadData, cuModuleLoad); ALIAS(cuModuleLoadDataEx, cuModuleLoad); ALIAS(cuModuleGetFunction, cuModuleLoad);
 ALIAS(cudaLibraryLoadData, cuModuleLoad); ALIAS(cudaLibraryGetKernel, cuModuleLoad); ALIAS(__cudaGetKernel, cuModuleLoad);
 
+// Wheels hold code for a few capabilities, and a card runs the nearest below its own.
+// CUB refuses a kernel whose capability it was not compiled for.
+static int compiled_capability(void) {
+  int capability = machine()->capability;
+  return capability == 75 ? 75 : capability / 10 == 8 && capability >= 86 ? 86 : capability / 10 * 10;
+}
+
 int cudaFuncGetAttributes(struct cudaFuncAttributes *attributes) {
   // Newer releases lengthen the struct, so only the fields that every caller has are written.
   memset(attributes, 0, offsetof(struct cudaFuncAttributes, preferredShmemCarveout));
   attributes->maxThreadsPerBlock = 1024, attributes->numRegs = 32;
-  attributes->ptxVersion = attributes->binaryVersion = machine()->capability;
+  attributes->ptxVersion = attributes->binaryVersion = compiled_capability();
   attributes->maxDynamicSharedSizeBytes = shared_memory();
   return 0;
 }
