@@ -17,6 +17,7 @@ settings.load_profile("quick")
 
 # pytester moves HOME, and the model cache should not move with it.
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))  # nor the virtual GPU
 os.environ.pop("GITHUB_STEP_SUMMARY", None)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -68,15 +69,17 @@ class Run:
 
 @pytest.fixture
 def run(pytester, monkeypatch):
-    """Runs pytest with fitcheck on. Runs in this process share one worker, to save its start."""
+    """Runs pytest with fitcheck on. Runs in this process share workers, to save their start."""
 
     class Borrowed:
+        on = staticmethod(_api._shared_virtual_workers().on)
         ask = staticmethod(_api._shared_worker().ask)
 
         def close(self):
             pass
 
     monkeypatch.setattr(_checker, "host_worker", lambda threads: Borrowed())
+    monkeypatch.setattr(_checker, "VirtualWorkers", Borrowed)
     monkeypatch.setenv("COLUMNS", "80")
 
     def run(*args, source=None, fresh=False):

@@ -6,6 +6,7 @@ import sys
 import uuid
 
 import pytest
+import torch
 from packaging.version import Version
 
 from pytest_fitcheck._core.units import GIB
@@ -35,6 +36,9 @@ LLAMA_8B = {
     "torch_dtype": "bfloat16",
 }
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
+virtual_gpu = pytest.mark.skipif(
+    sys.platform != "linux" or not torch.version.cuda, reason="needs Linux and torch for CUDA"
+)
 DEVICES = {**catalogue(), "cpu": profile_cpu()}
 
 
@@ -61,6 +65,34 @@ def measure(workload, capacity=4 * GIB, free_ram=4 * GIB):
     return real.measure(workload, DEVICES["cpu"], capacity, free_ram, None)
 
 
+def on_cards(target, *command):
+    """The arguments that run a command on virtual cards."""
+    return [sys.executable, "-m", "pytest_fitcheck", "run", "--target", target, "--", *command]
+
+
 def peak(result):
     assert result.outcome == "ok", result.message
     return result.memory.peak_allocated_bytes
+
+
+TIMED = """
+import os, pathlib, time
+import pytest
+
+def work(name, seconds=0.25):
+    start = time.time()
+    time.sleep(seconds)
+    pathlib.Path(f"{name}.span").write_text(f"{start} {time.time()}")
+"""
+
+
+def spans(pytester):
+    """When each call of ``work`` in ``TIMED`` began and ended."""
+    return {
+        path.stem: tuple(map(float, path.read_text().split()))
+        for path in pytester.path.glob("*.span")
+    }
+
+
+def most_at_once(times):
+    return max(sum(start <= moment < end for start, end in times) for moment, _ in times)

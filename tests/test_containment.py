@@ -1,8 +1,6 @@
 import sys
 from pathlib import Path
 
-import pytest
-
 
 def test_running_out_in_a_test_fails_it_and_says_what_was_expected(run):
     source = """
@@ -93,29 +91,3 @@ def test_last(shared): pass
         "test_it.py::TestClass": 32 << 20,
     }
     assert "left behind: test_it.py::test_leaks keeps 16.0 MiB" in done.text
-
-
-@pytest.mark.parametrize("ending", ["pass", "raise MemoryError('std::bad_alloc')"])
-def test_a_sticky_error_names_one_test_and_the_rest_are_not_run(run, monkeypatch, ending):
-    import torch
-
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    source = f"""
-import pytest, torch
-
-def broken(): raise RuntimeError("CUDA error: an illegal memory access was encountered")
-
-def test_before(): pass
-
-def test_culprit():
-    torch.cuda.synchronize = broken
-    {ending}
-
-@pytest.mark.parametrize("n", range(50))
-def test_after(n): raise AssertionError
-"""
-    done = run(source=source)
-    assert (done.ret, "1 failed, 1 passed, 50 not run" in done.text) == (1, True)
-    assert "fitcheck: test_it.py::test_culprit left the device unusable" in done.text
-    assert "out of memory" not in done.text

@@ -1,6 +1,7 @@
-"""The profile, with the hardware that this machine lacks faked at the driver's interface."""
+"""The profile, with what the virtual GPU cannot show faked. NVIDIA cards are in gpu/."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pynvml
@@ -13,7 +14,6 @@ from pytest_fitcheck._engine import devices
 from pytest_fitcheck._probe.cache import Cache
 from pytest_fitcheck._probe.prober import Prober
 from pytest_fitcheck._profiles import hardware, host, nvml
-from pytest_fitcheck._profiles.catalogue import catalogue
 
 CARDS = [nvml.Card(f"GPU-{name}", name, GIB, 0) for name in ("aa1", "ab2", "cc3")]
 
@@ -78,51 +78,15 @@ def test_cgroup_v1(tmp_path, limit):
     assert host.ram(root)[0] == min(limit, psutil.virtual_memory().total)
 
 
-@pytest.fixture
-def two_cards(monkeypatch):
-    """A T4 whose free memory cannot be read, and a card that cannot allocate."""
-    ones = torch.ones
-
-    def allocate(size, device):
-        if device == "cuda:1":
-            raise RuntimeError("CUDA error: all CUDA-capable devices are busy or unavailable")
-        return ones(size)
-
-    def refuse(index):
-        raise RuntimeError("not supported")
-
+def test_rocm_is_not_judged_by_nvidias_capabilities(monkeypatch):
     properties = SimpleNamespace(
-        name="Tesla T4", major=7, minor=5, total_memory=15 * GIB, uuid="aa1", gcnArchName="gfx942:x"
+        name="MI300X", major=9, minor=4, total_memory=15 * GIB, uuid="aa1", gcnArchName="gfx942:x"
     )
-    monkeypatch.setattr(torch, "ones", allocate)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", refuse)
-    monkeypatch.setattr(hardware, "_torch_build", lambda: "cuda: Optional[str] = '12.8'")
-    monkeypatch.setattr(nvml, "read_driver", nvml.Driver)
-
-
-def test_only_a_card_that_works_counts(two_cards):
-    found = hardware.profile(lambda identity: devices.inspect_devices())
-    assert (found.kind, found.count, found.compute_capability) == ("cuda", 1, (7, 5))
-    assert (found.bf16, found.free_bytes) == ("emulated", None)
-    assert found.device.context_bytes == catalogue()["t4"].context_bytes
-    assert "cuda:1" in found.unusable[0]
-
-
-def test_rocm_is_not_judged_by_nvidias_capabilities(two_cards, monkeypatch):
-    monkeypatch.setattr(torch.version, "hip", "6.4")
-    card = hardware.profile(lambda identity: devices.inspect_devices()).device
+    monkeypatch.setattr(torch.cuda, "mem_get_info", mock.Mock(side_effect=RuntimeError))
+    card = devices._describe("rocm", 0)
     assert (card.kind, card.compute_capability, card.bf16) == ("rocm", None, "native")
-    assert (card.architecture, card.torch_device) == ("gfx942", "cuda:0")
-
-
-def test_a_cuda_build_with_no_driver_is_a_plain_cpu_machine(two_cards, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
-    found = hardware.profile(lambda identity: devices.inspect_devices())
-    assert (found.kind, found.unusable) == ("cpu", ())
+    assert (card.architecture, card.torch_device, card.free_bytes) == ("gfx942", "cuda:0", None)
 
 
 def test_a_card_that_torch_cannot_see_is_unusable(monkeypatch):

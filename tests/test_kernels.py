@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from architectures import wide_config
 from support import DEVICES, older, peak, simulate
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -15,6 +16,7 @@ from pytest_fitcheck._engine.simulated import simulating
 from pytest_fitcheck._engine.simulator.tracer import Tracer
 
 HALF, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
+GROUPED = "math" if older("torch", "2.14") else "efficient"
 
 
 @contextlib.contextmanager
@@ -44,13 +46,14 @@ def allocated_by(tracer, work):
         ("a100-80gb", BF16, {"grouped": True}, "flash"),
         ("a100-80gb", BF16, {"mask": True}, "efficient"),
         ("a100-80gb", FP32, {}, "efficient"),
-        ("a100-80gb", FP32, {"grouped": True}, "math"),
+        ("a100-80gb", FP32, {"grouped": True}, GROUPED),
         ("a100-80gb", BF16, {"width": 512}, "efficient"),
         ("a100-80gb", BF16, {"only": SDPBackend.MATH}, "math"),
         ("l4", BF16, {"width": 208}, "efficient"),
-        ("h100", BF16, {"mask": True}, "cudnn"),
+        ("h100", BF16, {"mask": True}, "efficient" if older("torch", "2.10") else "cudnn"),
         ("t4", HALF, {}, "efficient"),
-        ("t4", HALF, {"grouped": True}, "math"),
+        ("t4", HALF, {"grouped": True}, GROUPED),
+        ("mi300x", FP32, {"grouped": True}, "math"),
         ("t4", BF16, {}, "math"),
         ("cpu", FP32, {}, "flash"),
     ],
@@ -142,3 +145,15 @@ def test_flash_attention_needs_no_package_and_keeps_no_scores(tiny):
     if not older("transformers", "5"):  # before, SDPA gets a mask whenever there is no cache
         assert peak(flash) == pytest.approx(peak(simulate(workload)), rel=0.01)
     assert peak(flash) < peak(simulate(workload.replace(attention="eager"))) / 2
+
+
+@pytest.mark.parametrize("flag", ["_is_torch_mps_available", "_is_torch_xpu_available"])
+def test_the_hosts_own_accelerator_changes_nothing(monkeypatch, flag):
+    from transformers import masking_utils
+    from transformers.integrations import sdpa_attention
+
+    workload = Workload(wide_config("mistral"), precision="bf16", mode="train", seq_len=2048)
+    on_linux = peak(simulate(workload, "l4"))
+    for module in (sdpa_attention, masking_utils):
+        monkeypatch.setattr(module, flag, True, raising=False)
+    assert peak(simulate(workload, "l4")) == on_linux

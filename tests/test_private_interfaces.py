@@ -16,8 +16,9 @@ aten = torch.ops.aten
 HOME = Path(private.__file__).parent
 
 
-def test_every_private_interface_is_named_in_this_file():
-    guarded = set(re.findall(r"private\.(\w+)", Path(__file__).read_text()))
+def test_every_private_interface_is_named_in_a_test():
+    files = [Path(__file__), Path(__file__).parent / "gpu" / "test_virtual_cards.py"]
+    guarded = set(re.findall(r"private\.(\w+)", "".join(path.read_text() for path in files)))
     assert set(private.__all__) - guarded == set()
 
 
@@ -222,3 +223,18 @@ def test_the_patched_functions_exist():
     assert "_cuda_resetPeakMemoryStats" in inspect.getsource(torch.cuda.reset_peak_memory_stats)
     resets = [name for _, name in private.peak_resets("cuda")]
     assert ("_cuda_resetPeakMemoryStats" in resets) is bool(torch.version.cuda)
+
+
+def test_what_the_virtual_gpu_relies_on_in_any_build():
+    """gpu/test_virtual_cards.py guards those that need a card."""
+    assert aten.copy_.default in private.cuda_operators()
+    assert private.takes_numbers(aten.add.Tensor)
+    assert not private.takes_numbers(aten.mm.default)
+    assert callable(getattr(*private.INDUCTOR_ALLOCATOR))
+    source = torch.arange(6.0).view(2, 3).t().requires_grad_()
+    with private.below_autograd(), private.without_torch_function():
+        assert not (source * 2).requires_grad
+    assert private.host_view(source, source.nbytes).equal(source)
+    assert private.card_view(source, torch.device("cpu")).equal(source)
+    with private.cuda_names_present():
+        assert hasattr(torch._C, "_cuda_getCurrentRawStream")

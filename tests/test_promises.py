@@ -24,12 +24,14 @@ SIGNATURES = {
 }
 NEED = "required_bytes required_source required_is_lower_bound peak_allocated_bytes"
 RECORDS = {
-    "Attempt": f"{NEED} workload result strategy source message tight takes_tokens nonfinite",
+    "Attempt": f"{NEED} workload result strategy source message tight takes_tokens nonfinite "
+    "engine",
     "BatchPlan": "batch_size grad_accum effective_batch tried",
     "DatasetProfile": "samples format file_format avg_tokens p95_tokens max_tokens empty "
     "duplicates quality estimated token_source",
     "Decision": f"{NEED} target verdict reason source cached requested effective changes nonfinite "
-    "capacity_bytes peak_reserved_bytes breakdown phases peak_module timeline notes attempts",
+    "capacity_bytes peak_reserved_bytes breakdown phases peak_module timeline notes attempts "
+    "engine",
     "Device": "kind name total_bytes free_bytes context_bytes compute_capability bf16 architecture "
     "index uuid",
     "Hardware": "accelerators cpu cpu_cores versions unusable",

@@ -1,17 +1,12 @@
-"""Real dry runs: the cap on a CPU, and the accelerator's path with its counters faked."""
-
-import dataclasses
+"""Real dry runs on a CPU. Those on a card are in gpu/."""
 
 import numpy
 import pytest
 import torch
-from support import DEVICES, measure, simulate
+from support import measure, simulate
 
 from pytest_fitcheck import Workload
 from pytest_fitcheck._core.units import GIB, MIB
-from pytest_fitcheck._engine import real
-from pytest_fitcheck._engine.counters import Counters
-from pytest_fitcheck._engine.numerics import Sentry
 
 
 def small():
@@ -58,62 +53,3 @@ def test_inputs_of_the_wrong_dtype_do_not_fit():
 @pytest.mark.parametrize("step", [typo, missing_import])
 def test_a_bug_in_a_step_is_never_a_skip(run, step):
     assert run(Workload(small, step=step)).outcome == "invalid"
-
-
-class Backend:
-    """torch.cuda for a 16 GiB card."""
-
-    def __init__(self, free=15 * GIB):
-        self.free = free
-        self.peaks = [(900, 1000), (500, 1000)]
-
-    def set_per_process_memory_fraction(self, fraction):
-        self.fraction = fraction
-
-    def memory_stats(self):
-        allocated, reserved = self.peaks.pop(0)
-        names = ("allocated", "reserved", "inactive_split")
-        values = zip(names, (allocated, reserved, 20), strict=True)
-        return {f"{name}_bytes.all.peak": size * MIB for name, size in values}
-
-    def mem_get_info(self):
-        return self.free, 16 * GIB
-
-    def __getattr__(self, name):
-        return lambda *args: 0
-
-
-CARD = dataclasses.replace(DEVICES["cpu"], total_bytes=16 * GIB, context_bytes=GIB)
-
-
-def test_an_accelerator_reports_its_own_counters(tiny):
-    backend = Backend()
-    result = real._counted(
-        Workload(tiny, mode="train"), Counters(backend, CARD, 5 * GIB), 0, Sentry()
-    )
-    memory = result.memory
-    assert backend.fraction == 0.25
-    assert (memory.peak_allocated_bytes, memory.peak_reserved_bytes) == (500 * MIB, 1000 * MIB)
-    assert memory.required_bytes == 920 * MIB + GIB
-    assert sum(memory.breakdown.values()) == 1000 * MIB + GIB
-
-
-def out_of_memory(model, batch, optimizer):
-    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-
-
-@pytest.mark.parametrize(
-    ("capacity", "free", "others", "outcome"),
-    [
-        (16, 15, 0, "oom"),
-        (16, 14.5, GIB // 2, "unknown"),
-        (16, 5, None, "unknown"),
-        (4, 5, 10 * GIB, "oom"),
-    ],
-)
-def test_running_out_on_a_shared_card_is_no_evidence(capacity, free, others, outcome):
-    counters = Counters(Backend(int(free * GIB)), CARD, capacity * GIB)
-    assert (
-        real._counted(Workload(small, step=out_of_memory), counters, others, Sentry()).outcome
-        == outcome
-    )

@@ -1,34 +1,13 @@
 """xdist workers on one device."""
 
-import json
 import socket
 import subprocess
 import sys
 
 import pytest
+from support import TIMED, most_at_once, spans
 
 from pytest_fitcheck._core.sharing import Claim, Holder, grant
-
-TIMED = """
-import os, pathlib, time
-import pytest
-
-def work(name, seconds=0.25):
-    start = time.time()
-    time.sleep(seconds)
-    pathlib.Path(f"{name}.span").write_text(f"{start} {time.time()}")
-"""
-
-
-def spans(pytester):
-    return {
-        path.stem: tuple(map(float, path.read_text().split()))
-        for path in pytester.path.glob("*.span")
-    }
-
-
-def most_at_once(times):
-    return max(sum(start <= moment < end for start, end in times) for moment, _ in times)
 
 
 def test_a_cap_that_holds_two_runs_two_and_never_three(run, pytester):
@@ -174,40 +153,6 @@ def test_it(batch_size): pass
     assert {case["worker"] for case in done.cases} == set(done.report["workers"]) == {"gw0", "gw1"}
     assert "gw0, gw1: " in done.text
     assert all(any((pytester.path / name).glob("*.json")) for name in ("one", "two"))
-
-
-def test_tests_spread_over_cards_and_two_are_granted_at_once(run, pytester):
-    pytester.makeconftest("""
-import dataclasses, pytest
-from pytest_fitcheck._core.device import Hardware
-from pytest_fitcheck._profiles import catalogue, hardware, host
-
-cards = tuple(dataclasses.replace(catalogue.catalogue()["t4"], index=n) for n in (0, 1))
-patch = pytest.MonkeyPatch()
-found = Hardware(accelerators=cards, cpu=host.profile_cpu(), cpu_cores=1, versions={})
-patch.setattr(hardware, "profile", lambda inspect: found)
-def pytest_unconfigure(): patch.undo()
-""")
-    source = (
-        TIMED
-        + """
-import json, torch
-
-@pytest.mark.parametrize("n, gpus", enumerate([1, 1, 1, 2] * 2))
-@pytest.mark.fits(memory="10GiB", params={"gpus": "gpus"})
-def test_it(n, gpus, fit):
-    assert fit.device == fit.devices[0] and len(set(fit.devices)) == gpus
-    work(json.dumps([n, *(device.index for device in fit.devices)]))
-"""
-    )
-    run("-n2", source=source).assert_outcomes(passed=8)
-    found = spans(pytester)
-    assert most_at_once(found.values()) == 2
-    for index in (0, 1):
-        assert (
-            most_at_once([span for name, span in found.items() if index in json.loads(name)[1:]])
-            == 1
-        )
 
 
 def waiter(since, **fields):

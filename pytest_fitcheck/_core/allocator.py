@@ -21,7 +21,7 @@ UNLIMITED = 1 << 96
 
 # A free block's key is its size and then its address, so that keys sort as upstream's
 # comparator does. Each new segment lies below the last, because the driver takes its address
-# ranges from mmap, which Linux fills from the top down.
+# ranges from mmap, which Linux fills from the top down. To put the oldest first, it lies above.
 _SHIFT = 128
 _USED, _FREE, _UNMAPPED = range(3)
 
@@ -30,6 +30,8 @@ _USED, _FREE, _UNMAPPED = range(3)
 class AllocatorSettings:
     expandable_segments: bool = False
     max_split_bytes: int = UNLIMITED
+    oldest_first: bool = False
+    """Of equal blocks, it takes the oldest segment's: ``BlockComparatorSizeCounterAddress``."""
 
 
 class Block:
@@ -107,7 +109,8 @@ class CachingAllocator:
         self._expandable = settings.expandable_segments
         self._max_split = settings.max_split_bytes
         self._pools: dict[tuple[int, bool], _Pool] = {}
-        self._lowest_address = 1 << (_SHIFT - 1)
+        self._oldest_first = settings.oldest_first
+        self._edge = 1 << (_SHIFT - 1)
 
     def allocate(self, request: int, stream: int = 0) -> Block:
         """``malloc``. Streams share no block."""
@@ -178,8 +181,9 @@ class CachingAllocator:
         return LARGE_BUFFER if size < MIN_LARGE_ALLOC else round_up(size, ROUND_LARGE)
 
     def _segment(self, pool: _Pool, size: int, state: int) -> Block:
-        self._lowest_address -= size
-        return Block(pool, self._lowest_address, size, state)
+        before = self._edge
+        self._edge += size if self._oldest_first else -size
+        return Block(pool, min(before, self._edge), size, state)
 
     def _pages(self, pool: _Pool, size: int) -> list[tuple[Block, int]]:
         """``find_expandable_block``: the lowest gap that holds ``size``, and what to map of it."""

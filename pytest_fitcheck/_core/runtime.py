@@ -30,13 +30,16 @@ class Runtime:
     chip: Chip | None = None
 
 
-def runtime_for(device: Device, environ: Mapping[str, str]) -> Runtime:
+def runtime_for(
+    device: Device, environ: Mapping[str, str], *, oldest_first: bool = False
+) -> Runtime:
     if device.kind == "cpu":
         return Runtime()
     if device.kind not in ("cuda", "rocm"):
         note = f"{device.kind} kernels and workspaces are not modelled"
         return Runtime(caching=device.kind == "xpu", notes=(note,))
     settings, notes = _allocator_settings(environ)
+    settings = dataclasses.replace(settings, oldest_first=oldest_first)
     if device.kind == "rocm":
         notes.append("ROCm is simulated with CUDA's kernel rules")
     if environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0"):

@@ -5,19 +5,18 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import gc
-import os
 from collections.abc import Iterator
 from typing import Any
 
 from .._core.device import Device
 from .._core.replay import replay
 from .._core.result import Memory, source_of
-from .._core.runtime import runtime_for
 from .._core.trace import CATEGORIES
 from .._core.units import GIB, MIB
 from . import private
 from .history import History
 from .libraries import drop_quantization_tables
+from .releases import installed_runtime
 
 _IDLE = 64 * MIB  # what a display server or a monitor holds on an otherwise idle card
 _CONTEXT_GROWTH = GIB  # a context grows as kernels load (stas00/ml-engineering, debug/pytorch.md)
@@ -68,7 +67,7 @@ class Counters:
         need = max(self._need, need) + self.device.context_bytes
         memory = Memory(source=source_of(engine), engine=engine, required_bytes=need)
         if trace := self._history.trace():
-            memory = replay(trace, runtime_for(self.device, os.environ), self.capacity, engine)
+            memory = replay(trace, installed_runtime(self.device), self.capacity, engine)
             breakdown = {**memory.breakdown, "cached_free": reserved - allocated}
             # The replay's blocks can be rounded otherwise than the real ones were.
             largest = max(CATEGORIES, key=breakdown.__getitem__)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,13 +13,14 @@ from .._core.device import Device
 from .._core.errors import LARGEST_SIZE
 from .._core.replay import replay
 from .._core.result import META, SIMULATED, Memory, Outcome, Result
-from .._core.runtime import NCCL_NOTE, Runtime, runtime_for
+from .._core.runtime import NCCL_NOTE, Runtime
 from .._core.search import largest_passing
 from .._core.support import default_compute_dtype
 from .._core.trace import Trace, rescaled
 from .._core.workload import Workload
 from .dry_run import DryRun
 from .guesses import OBJECTIONS, assumption_note, undecided
+from .releases import installed_runtime
 from .simulator import generation
 from .simulator.autocast import device_autocast
 from .simulator.cluster import fake_cluster
@@ -72,7 +72,7 @@ def simulate(
             if alike
             else dataclasses.replace(runs[0].result, outcome=Outcome.UNKNOWN)
         )
-    runtime = runtime_for(device, os.environ)
+    runtime = installed_runtime(device)
     memories = [replay(run.trace, runtime, capacity, META) for run in completed]
     memory = max(memories, key=lambda candidate: candidate.required_bytes)
     if any(run.cut_short for run in completed):
@@ -96,7 +96,7 @@ def predict_batch(workload: Workload, device: Device, capacity: int, budget: int
     run = _trace(workload.replace(batch_size=_PRIME), device, generous=True)
     if run.result.outcome is not Outcome.OK:
         return run.result
-    runtime = runtime_for(device, os.environ)
+    runtime = installed_runtime(device)
 
     def measure(size: int) -> tuple[bool, int]:
         need = replay(rescaled(run.trace, _PRIME, size), runtime, capacity, META).required_bytes

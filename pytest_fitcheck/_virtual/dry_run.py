@@ -27,6 +27,12 @@ from . import kernels, runtime, values
 from .findings import Findings, listed, read_findings
 from .site import VirtualSite
 
+# benchmarks/scripts.py gives these figures.
+_CONTEXT_NOTE = (
+    "the need has the catalogue's size of the CUDA context; in published runs, a real card held a "
+    "median of 0.1 GiB more beyond torch's counters, and at worst 2.2 GiB"
+)
+
 
 @dataclass(frozen=True)
 class _Run:
@@ -48,18 +54,17 @@ def simulate(
 ) -> Result:
     """Return what a workload needs. ``others`` is what other processes held on the card."""
     kernels.install()
-    runs = [_run(workload, Counters(torch.cuda, device, capacity), others, generous=True)]
+    runs = [_run_to_the_end(workload, device, capacity, others, generous=True)]
     if runs[0].findings.assumed:
-        runs.append(_run(workload, Counters(torch.cuda, device, capacity), others, generous=False))
+        runs.append(_run_to_the_end(workload, device, capacity, others, generous=False))
     places = listed(tuple(dict.fromkeys(p for run in runs for p in run.findings.assumed)))
     costlier = max(runs, key=lambda run: run.need)
-    result, findings = costlier.result, costlier.findings
+    result = costlier.result
     if result.memory is None:
         alike = all(run.result == result for run in runs)  # else a guess may be to blame
         return result if alike else dataclasses.replace(result, outcome=Outcome.UNKNOWN)
-    if result.outcome is Outcome.OOM:
-        result, findings = _with_need(costlier, workload, device, generous=costlier is runs[0])
-    notes = [*result.notes, *findings.notes(), *([NCCL_NOTE] if workload.parallel else [])]
+    notes = [*result.notes, *costlier.findings.notes(), *([NCCL_NOTE] if workload.parallel else [])]
+    notes.append(_CONTEXT_NOTE)
     notes += [assumption_note(places)] if places else []
     result = dataclasses.replace(result, notes=tuple(notes))
     overflows = [run.result.outcome is Outcome.OOM or run.ruled_out for run in runs]
@@ -77,22 +82,24 @@ def is_spent(device: Device) -> bool:
         return True
 
 
-def _with_need(
-    overflowed: _Run, workload: Workload, device: Device, *, generous: bool
-) -> tuple[Result, Findings]:
-    """Run again on a card that refuses nothing, since a run that stopped cannot tell its need."""
-    bound = overflowed.result.memory
-    assert bound is not None
+def _run_to_the_end(
+    workload: Workload, device: Device, capacity: int | None, others: int | None, *, generous: bool
+) -> _Run:
+    """Run, and after an overflow run again on a card that refuses nothing, to learn the need."""
+    capped = _run(workload, Counters(torch.cuda, device, capacity), others, generous=generous)
+    if capped.result.outcome is not Outcome.OOM or capped.result.memory is None:
+        return capped
     runtime.ignore_capacity(True)
     try:
         whole = _run(workload, Counters(torch.cuda, device, None), None, generous=generous)
     finally:
         runtime.ignore_capacity(False)
     if whole.result.memory is None:
-        return overflowed.result, overflowed.findings
-    need = max(whole.result.memory.required_bytes, bound.required_bytes)
+        return capped
+    need = max(whole.result.memory.required_bytes, capped.result.memory.required_bytes)
     memory = dataclasses.replace(whole.result.memory, required_bytes=need)
-    return dataclasses.replace(whole.result, outcome=Outcome.OOM, memory=memory), whole.findings
+    result = dataclasses.replace(whole.result, outcome=Outcome.OOM, memory=memory)
+    return dataclasses.replace(whole, result=result)
 
 
 def _run(workload: Workload, counters: Counters, others: int | None, *, generous: bool) -> _Run:

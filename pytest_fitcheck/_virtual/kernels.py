@@ -110,6 +110,8 @@ class _Follower:
         name = self._name
         if name in _ALLOCATORS:
             return self._allocate
+        if name == "_cudnn_rnn_flatten_weight":  # it only calls other operators
+            return lambda keys, args, kwargs: self._kernel(keys, *args, **kwargs)
         if name == "resize_":
             return self._resize
         if name in _NO_VALUES or self._info.is_view or name in ("set_", "as_strided_"):

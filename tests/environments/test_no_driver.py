@@ -1,17 +1,11 @@
 """torch's CUDA build on a machine with no driver, as on most hosted runners."""
 
-import os
-
 import pytest
 import torch
 
 pytestmark = pytest.mark.skipif(
-    os.environ.get("TOX_ENV_NAME") != "no-driver", reason="for tox -e no-driver"
+    not torch.version.cuda or torch.cuda.is_available(), reason="needs torch for CUDA, and no card"
 )
-
-
-def test_the_build_has_cuda_and_the_machine_has_none():
-    assert (bool(torch.version.cuda), torch.cuda.is_available()) == (True, False)
 
 
 def test_tests_run_on_the_cpu_and_cards_are_simulated(run, tiny):

@@ -1,12 +1,21 @@
-"""The checks that need an NVIDIA or AMD card: ``tox -e gpu``."""
+"""The checks that need a card. ``tox`` runs them on virtual ones, and ``tox -e gpu`` on real."""
+
+import contextlib
+import json
+import subprocess
+import sys
 
 import pytest
 import torch
-from support import LLAMA_8B, write_config
+from support import LLAMA_8B, TIMED, most_at_once, spans, write_config
 
 from pytest_fitcheck import Workload, check, profile_hardware
+from pytest_fitcheck._core.device import on_virtual_cards
+from pytest_fitcheck._core.units import GIB, MIB
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA or ROCm card")
+two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
+SOURCE, ENGINE = ("simulated", "virtual") if on_virtual_cards() else ("measured", "device")
 
 
 @pytest.fixture
@@ -38,7 +47,8 @@ def test_it(fit):
     done = run("--fitcheck-probe=real", "--fitcheck-memory=4GiB", source=source, fresh=True)
     done.assert_outcomes(passed=1)
     first = done.case["attempts"][0]
-    assert (done.case["verdict"], first["result"], first["source"]) == ("healed", "oom", "measured")
+    assert (done.case["verdict"], first["result"]) == ("healed", "oom")
+    assert (first["source"], first["engine"]) == (SOURCE, ENGINE)
 
 
 def test_a_device_side_assert_costs_one_attempt(run):
@@ -76,5 +86,127 @@ def test_it(seq_len): pass
 def test_simulated_matches_measured(small, fields):
     workload = Workload(small, batch_size=2, seq_len=512, **fields)
     simulated, measured = (check(workload, probe=how) for how in ("simulate", "real"))
-    assert measured.source == "measured"
+    assert (measured.source, measured.engine) == (SOURCE, ENGINE)
+    assert sum(measured.breakdown.values()) - measured.breakdown["context"] == (
+        measured.peak_reserved_bytes
+    )
+    for name in ("weights", "gradients", "optimizer_state", "kv_cache"):
+        assert measured.breakdown[name] == pytest.approx(simulated.breakdown[name], rel=0.05)
     assert simulated.peak_allocated_bytes == pytest.approx(measured.peak_allocated_bytes, rel=0.03)
+
+
+def test_the_devices_own_path_finds_an_overflow():
+    """On virtual cards no worker takes this path, so it runs here."""
+    source = """
+import torch
+from pytest_fitcheck import Workload
+from pytest_fitcheck._engine import devices, real
+
+def net():
+    layer = torch.nn.Linear(8, 8)
+    torch.nn.init.constant_(layer.weight, 6e4)
+    return torch.nn.Sequential(torch.nn.ReLU(), layer)
+
+def ones(workload, device): return {"input": torch.ones(2, 8).half()}
+
+card = devices.local_device("any")
+result = real.measure(Workload(net, inputs=ones, precision="fp16"), card, card.total_bytes, 0, 0)
+print(result.outcome, result.engine, result.nonfinite)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", source], text=True)
+    assert printed.startswith("ok device non-finite values first came from 1 in forward")
+
+
+@contextlib.contextmanager
+def stranger_leaving(free_bytes):
+    """Another process, which fills card 0 but for some bytes."""
+    source = (
+        "import sys, torch\n"
+        f"size = torch.cuda.mem_get_info()[0] - {free_bytes}\n"
+        "held = torch.empty(size, dtype=torch.uint8, device='cuda')\n"
+        "print(flush=True), sys.stdin.read()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", source], **pipes) as process:
+        assert process.stdout.readline()
+        yield process
+
+
+def test_running_out_on_a_shared_card_is_no_evidence(small):
+    workload = Workload(small, mode="train", batch_size=16, seq_len=512, heal=False)
+    with stranger_leaving(2 * GIB):
+        crowded = check(workload, probe="real")
+        capped = check(workload, probe="real", memory=GIB)
+    assert crowded.verdict == "unknown"
+    assert "other processes" in crowded.reason
+    assert capped.verdict == "too_big"
+
+
+@two_cards
+def test_only_a_card_that_works_counts():
+    with stranger_leaving(4 * MIB):
+        found = profile_hardware()
+    assert [card.index for card in found.accelerators] == list(range(1, torch.cuda.device_count()))
+    assert found.unusable[0].startswith("cuda:0")
+
+
+def test_a_test_that_runs_out_is_told_who_else_holds_memory(run):
+    source = """
+import pytest, torch
+
+@pytest.mark.fits(memory="1GiB")
+def test_it():
+    held = torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
+    torch.empty(3 << 30, dtype=torch.uint8, device="cuda")
+
+def test_records(): torch.empty(32 << 20, dtype=torch.uint8, device="cuda")
+"""
+    with stranger_leaving(2 * GIB) as stranger:
+        done = run("--fitcheck-record", source=source, fresh=True)
+    done.assert_outcomes(failed=1, passed=1)
+    done.result.stdout.fnmatch_lines(
+        [f"actual: 64.0 MiB ({SOURCE})*", f"others holding memory: *process {stranger.pid} *"]
+    )
+    recorded = {source: list(peaks.values()) for source, peaks in done.report["peaks"].items()}
+    assert recorded.pop(SOURCE) == [{"test_it.py::test_records": 32 * MIB}]
+    assert list(recorded.values()) == [[]]
+    assert ("none has passed on a card" in done.text) == on_virtual_cards()
+
+
+def test_a_sticky_error_names_one_test_and_the_rest_are_not_run(run):
+    source = """
+import pytest, torch
+
+def test_before(): torch.ones(4, device="cuda")
+
+def test_culprit(): torch.ones(4, device="cuda")[torch.tensor([9], device="cuda")]
+
+@pytest.mark.parametrize("n", range(50))
+def test_after(n): raise AssertionError
+"""
+    done = run(source=source, fresh=True)
+    assert done.ret == 1
+    assert "1 failed, 1 passed, 50 not run" in done.text
+    assert "fitcheck: test_it.py::test_culprit left the device unusable" in done.text
+
+
+@two_cards
+def test_tests_spread_over_cards_and_two_are_granted_at_once(run, pytester, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    size = torch.cuda.get_device_properties(0).total_memory * 6 // 10
+    source = f"""{TIMED}
+import json, torch
+
+@pytest.mark.parametrize("n, gpus", enumerate([1, 1, 1, 2] * 2))
+@pytest.mark.fits(memory={size}, params={{"gpus": "gpus"}})
+def test_it(n, gpus, fit):
+    assert fit.device == fit.devices[0] and len(set(fit.devices)) == gpus
+    held = [torch.empty({size}, dtype=torch.uint8, device=device) for device in fit.devices]
+    work(json.dumps([n, *(device.index for device in fit.devices)]), 1)
+"""
+    run("-n2", source=source, fresh=True).assert_outcomes(passed=8)
+    found = spans(pytester)
+    assert most_at_once(found.values()) == 2
+    for index in (0, 1):
+        on_this = [span for name, span in found.items() if index in json.loads(name)[1:]]
+        assert most_at_once(on_this) == 1

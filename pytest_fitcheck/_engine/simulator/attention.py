@@ -8,17 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
-from torch.torch_version import TorchVersion
 
 from ..._core.device import Device
 from ..._core.units import round_up
 from .. import private
+from ..releases import TORCH
 from .tracer import Tracer
 
 _HALF = (torch.float16, torch.bfloat16)
-_TORCH = TorchVersion(".".join(torch.__version__.split(".")[:2]))
-_GROUPED_EFFICIENT = _TORCH >= "2.14"  # can_use_mem_efficient_attention; pytorch#191085
-_PREFERS_CUDNN = _TORCH >= "2.10"  # check_prefer_cudnn_attention; the 2.9 wheels' cuDNN is too old
+_GROUPED_EFFICIENT = TORCH >= (2, 14)  # can_use_mem_efficient_attention; pytorch#191085
+_PREFERS_CUDNN = TORCH >= (2, 10)  # check_prefer_cudnn_attention; the 2.9 wheels' cuDNN is too old
 _DEFAULT_ORDER = ("flash", "efficient", "math", "cudnn")
 # Backward sums the queries' gradients in fp32, in whole tiles of tokens and of features.
 _ACCUMULATOR_TILES = {"flash": (128, 32), "efficient": (64, 64), "cudnn": (1, 1)}
@@ -88,7 +87,7 @@ def _cudnn_takes(call: Call, capability: tuple[int, int]) -> bool:
     widest = 256 if capability == (9, 0) else 128
     if any(width > widest or width % 8 for width in (call.head_dim, call.value_dim)):
         return False
-    if call.dropout and (call.one_query or (_TORCH >= "2.14" and call.dropout * 16 % 1)):
+    if call.dropout and (call.one_query or (TORCH >= (2, 14) and call.dropout * 16 % 1)):
         return False
     return not (call.mask_learns or call.one_key)
 

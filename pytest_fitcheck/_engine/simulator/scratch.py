@@ -209,7 +209,7 @@ def _fuses(device: Device, dtype: torch.dtype, rows: int, outputs: int, width: i
     if rule is None:
         return rows <= 4
     card = (chip_of(device).multiprocessors, *(device.compute_capability or ()))
-    with mock.patch.object(ops, "_gpu_dispatch_props", lambda index: card):
+    with mock.patch.object(ops, "_gpu_dispatch_props", return_value=card):
         return bool(inspect.unwrap(rule)(0, dtype, rows, outputs, width))
 
 

@@ -1,0 +1,300 @@
+"""What torch and its libraries do on virtual cards. ``tox`` runs these on two."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from pytest_fitcheck._core.device import VIRTUAL_GPU_VARIABLE, on_virtual_cards
+from pytest_fitcheck._core.units import MIB
+from pytest_fitcheck._engine import private
+
+if not on_virtual_cards():
+    pytest.skip("needs python -m pytest_fitcheck run", allow_module_level=True)
+
+from pytest_fitcheck._virtual import runtime
+from pytest_fitcheck._virtual.findings import read_findings
+from pytest_fitcheck._virtual.values import state_of
+
+
+def real(tensor):
+    return state_of(tensor) == runtime.REAL
+
+
+def unknown(*shape):
+    """A small tensor that hangs on a large one."""
+    return torch.randn(1 << 20, device="cuda").sum().expand(shape).contiguous()
+
+
+@pytest.fixture
+def findings():
+    """Returns what has been logged since the test began."""
+    folder = Path(os.environ[VIRTUAL_GPU_VARIABLE])
+    start = (folder / "findings").stat().st_size
+    runtime.forget_findings()
+    return lambda: read_findings(folder, start)
+
+
+def set_column(x):
+    result = torch.empty_like(x)
+    for column in range(x.shape[1]):
+        result[:, column] = x[:, -column]
+    return result
+
+
+OPERATIONS = [
+    lambda x: x[x > 0].view(-1, 1),
+    lambda x: x.t().cumsum(0),
+    lambda x: x.masked_fill(x < 0, 2) * 0.5,
+    lambda x: x.add_(1).mul_(2),
+    lambda x: x.index_put_((torch.zeros(2, dtype=torch.long),), x[:1] + 1, accumulate=True),
+    lambda x: x.unique().view(1, -1),
+    lambda x: x.unique(dim=0),
+    lambda x: x.sort(descending=True).values,
+    lambda x: torch.cat([x, 2 ** x.clamp(-3, 3)]),
+    lambda x: x.nonzero().float(),
+    lambda x: (x @ x.t()).clamp(-9, 9).round(),
+    lambda x: x.repeat_interleave((x[:, 0] > 0) + 1, dim=0),
+    lambda x: x.clone().cpu().to(x.device),
+    set_column,
+]
+
+
+@given(
+    st.lists(st.lists(st.integers(-3, 3), min_size=3, max_size=3), min_size=1, max_size=4),
+    st.lists(st.sampled_from(OPERATIONS), max_size=5),
+)
+def test_small_tensors_hold_what_the_cpu_computes(rows, operations):
+    expected = torch.tensor(rows, dtype=torch.float)
+    found = expected.cuda()
+    for operation in operations:
+        if not expected.numel():
+            break
+        expected, found = operation(expected.clone()), operation(found.clone())
+    assert real(found)
+    torch.testing.assert_close(found.cpu(), expected)
+
+
+def test_a_small_model_gives_the_cpus_logits():
+    from architectures import small_config
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_config(small_config("llama")).eval()
+    ids, mask = torch.arange(4, 20).view(2, 8), torch.tensor([[1] * 8, [1] * 5 + [0] * 3])
+    expected = model(ids, attention_mask=mask).logits
+    found = model.cuda()(ids.cuda(), attention_mask=mask.cuda()).logits
+    assert real(found)
+    torch.testing.assert_close(found.cpu(), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_what_hangs_on_a_large_tensor_is_not_real_and_a_read_is_named(findings):
+    known = torch.ones(4, device="cuda")
+    assert (known + 1).sum().item() == 8
+    assert findings().assumed == ()
+    known[1:2] = unknown(1)
+    assert real(known[2:])
+    assert not real(known)
+    assert not real(known.sum() * 2)
+    line = sys._getframe().f_lineno + 1
+    known.tolist()
+    assert findings().assumed == (f"gpu/test_virtual_cards.py:{line}",)
+
+
+def test_a_new_tensor_does_not_inherit_a_freed_ones_values():
+    address = torch.ones(100, device="cuda").data_ptr()
+    fresh = torch.empty(100, device="cuda")
+    assert fresh.data_ptr() == address
+    assert not real(fresh)
+
+
+def test_unknown_numbers_are_taken_to_be_healthy():
+    large = torch.nn.init.trunc_normal_(torch.empty(1024, 1024, device="cuda"))
+    assert large.isfinite().all()
+    assert not large.isnan().any()
+    assert not large.sum().isinf()
+    assert large.topk(2).indices.flatten().bincount().sum() == 2048
+
+
+def test_a_scaler_takes_its_step():
+    layer, scaler = torch.nn.Linear(1024, 1024).cuda(), torch.amp.GradScaler()
+    optimizer = torch.optim.AdamW(layer.parameters())
+    scaler.scale(layer(torch.ones(1024, device="cuda")).sum()).backward()
+    scaler.step(optimizer)
+    assert len(optimizer.state) == 2
+
+
+def test_a_loop_on_unknown_values_ends():
+    error, turns = unknown(1), 0
+    while error * 2 > 0.5:
+        turns += 1
+    assert turns > 0
+
+
+def test_random_numbers_follow_the_cards_generator_alone():
+    torch.manual_seed(1)
+    state = torch.get_rng_state()
+    first, second = (torch.rand(8, device="cuda").tolist() for _ in range(2))
+    assert torch.get_rng_state().equal(state)
+    torch.cuda.manual_seed(1)
+    assert first == torch.rand(8, device="cuda").tolist() != second
+
+
+TRAINING = """
+import torch
+from torch import nn
+from pytest_fitcheck._engine import private
+
+private.record_allocations(torch.cuda, 100_000)
+for width in (16, 1024):
+    layers = [nn.TransformerEncoderLayer(width, 2, width, batch_first=True) for _ in range(2)]
+    model = nn.Sequential(nn.Embedding(50, width), *layers).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(2):
+        with torch.autocast("cuda"):
+            output = model(torch.randint(50, (4, 96), device="cuda"))
+        (output.square().mean() + output.gather(2, output.argmax(2, True)).sum()).backward()
+        optimizer.step()
+print([(action, size) for action, _, size, _ in private.allocator_events(torch.cuda)])
+print(private.allocations_so_far(torch.cuda))
+"""
+
+
+def test_computing_values_changes_no_allocation():
+    command = [sys.executable, "-c", TRAINING]
+    bare = subprocess.check_output(command, env=os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
+    assert int(bare.split()[-1]) > 500
+    assert subprocess.check_output(command) == bare
+
+
+def test_running_out_is_torchs_own_error():
+    total = torch.cuda.get_device_properties(0).total_memory
+    with pytest.raises(torch.OutOfMemoryError, match="this process has"):
+        torch.empty(total, dtype=torch.uint8, device="cuda")
+    assert torch.ones(2, device="cuda").sum() == 2
+
+
+def test_streams_events_pinned_memory_and_a_second_card():
+    side, pinned = torch.cuda.Stream(priority=-1), torch.arange(4).pin_memory()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    for stream in (torch.cuda.current_stream(), side):
+        with torch.cuda.stream(stream):
+            torch.empty(64 * MIB, dtype=torch.uint8, device="cuda")
+    assert torch.cuda.memory_reserved() - before == 128 * MIB  # streams share no block
+    with torch.cuda.stream(side):
+        moved = pinned.to("cuda:1", non_blocking=True).to("cuda:0")
+    event = side.record_event()
+    torch.cuda.current_stream().wait_event(event)
+    assert event.query()
+    assert side.priority == -1
+    assert pinned.is_pinned()
+    assert not torch.arange(4).is_pinned()
+    assert moved.tolist() == [0, 1, 2, 3]
+
+
+def test_expandable_segments_grow_and_run_out():
+    source = """
+import pytest, torch
+free = torch.cuda.mem_get_info()[0]
+held = [torch.empty(30 << 20, dtype=torch.uint8, device="cuda") for _ in range(10)]
+assert [s["is_expandable"] for s in torch.cuda.memory_snapshot()] == [True]
+assert free - torch.cuda.mem_get_info()[0] == torch.cuda.memory_reserved() == 300 << 20
+with pytest.raises(torch.OutOfMemoryError):
+    torch.empty(free, dtype=torch.uint8, device="cuda")
+del held
+torch.cuda.empty_cache()
+assert torch.cuda.mem_get_info()[0] == free
+assert torch.arange(3, device="cuda").sum() == 3
+"""
+    environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    assert subprocess.run([sys.executable, "-c", source], env=environment).returncode == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"bidirectional": True, "proj_size": 4}])
+@pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU])
+def test_a_recurrent_layer_keeps_its_weights_and_asks_for_no_more(layer, options, findings):
+    options = {key: v for key, v in options.items() if layer is torch.nn.LSTM or key != "proj_size"}
+    model = layer(8, 16, 2, **options)
+    expected = [weight.clone() for weight in model.parameters()]
+    model.cuda()
+    torch.testing.assert_close([weight.cpu() for weight in model.parameters()], expected)
+    assert model.weight_ih_l0.untyped_storage().nbytes() == sum(w.nbytes for w in expected)
+    model(torch.ones(5, 3, 8, device="cuda"))[0].sum().backward()
+    assert "reserve space" in findings().uncounted[-1]
+
+
+def test_what_is_lacking_is_named(findings):
+    with pytest.raises(RuntimeError, match="virtual GPU lacks cudaIpcGetMemHandle"):
+        torch.ones(1, device="cuda").untyped_storage()._share_cuda_()
+    assert findings().lacking == ("cudaIpcGetMemHandle",)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_triton_kernel_makes_its_tensors_doubtful_and_no_others():
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def double(pointer):
+        tl.store(pointer, tl.load(pointer) * 2)
+
+    given, other = torch.ones(4, device="cuda"), torch.ones(4, device="cuda")
+    double[(1,)](given)
+    assert not real(given)
+    assert real(other)
+
+
+def test_bitsandbytes_quantizes_and_its_results_are_not_real():
+    import bitsandbytes as bnb
+
+    layer = bnb.nn.Linear4bit(256, 256).cuda()
+    assert layer.weight.nbytes == 256 * 256 // 2
+    assert not real(layer(torch.ones(2, 256, device="cuda")))
+
+
+def test_torchvisions_operators_have_values():
+    ops = pytest.importorskip("torchvision.ops")
+    boxes = torch.tensor([[0, 0, 9, 9], [0, 0, 9, 8], [20, 20, 30, 30]], device="cuda").float()
+    assert ops.nms(boxes, torch.tensor([0.5, 0.9, 0.1], device="cuda"), 0.5).tolist() == [1, 2]
+
+
+def test_a_collective_of_one_rank_keeps_its_values(tmp_path):
+    from torch import distributed
+
+    store = (tmp_path / "store").as_uri()
+    distributed.init_process_group("nccl", init_method=store, rank=0, world_size=1)
+    try:
+        gathered = torch.empty(2, device="cuda")
+        distributed.all_gather([gathered], torch.full((2,), 3.0, device="cuda"))
+    finally:
+        distributed.destroy_process_group()
+    assert real(gathered)
+    assert gathered.tolist() == [3, 3]
+
+
+def test_the_private_interfaces_that_need_a_card():
+    calls = []
+
+    def wrap(kernel):
+        def run(keys, source):
+            calls.append(source.shape)
+            return kernel(keys, source)
+
+        private.hide_from_dynamo(run)
+        return run
+
+    private.override_cuda_kernel(torch.ops.aten.erfc.default, wrap)
+    torch.ones(3, device="cuda").erfc()
+    assert calls == [(3,)]
+    private.drop_blas_workspaces(torch.cuda)
+    before = torch.cuda.memory_allocated()
+    functional.linear(*torch.ones(2, 4, 4, device="cuda"))
+    assert torch.cuda.memory_allocated() > before
+    private.drop_blas_workspaces(torch.cuda)
+    assert torch.cuda.memory_allocated() == before
