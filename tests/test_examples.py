@@ -1,20 +1,32 @@
 import shutil
 from pathlib import Path
 
-from support import older
+from support import older, virtual_gpu
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
+def copy_example(name, pytester):
+    ignore = shutil.ignore_patterns(".*", "__*")
+    shutil.copytree(EXAMPLES / name, pytester.path, dirs_exist_ok=True, ignore=ignore)
+
+
+@virtual_gpu
+def test_the_readmes_plan(run, pytester):
+    copy_example("gpu", pytester)
+    done = run("--fitcheck-plan", "--fitcheck-target=t4,a100-80gb")
+    assert done.ret == 0
+    assert done.verdicts == ["healed", "fits", "too_big", "fits", "fits", "fits"]
+    assert [case["engine"] for case in done.cases[:4]] == ["virtual", "meta"] * 2
+    shown = (EXAMPLES.parent / "README.md").read_text("utf-8").split("```text\n")[1].split("```")[0]
+    if not older("transformers", "5") and not older("torch", "2.14"):
+        assert [part for part in shown.split("\n\n") if part not in done.out] == []
+
+
 def test_real_and_simulated_runs_agree_and_healed_cases_train(run, pytester):
-    shutil.copytree(
-        EXAMPLES, pytester.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*", "__*")
-    )
+    copy_example("cpu", pytester)
     simulated = run("--fitcheck-plan", "--fitcheck-probe=simulate")
     assert simulated.verdicts == ["healed", "fits", "fits", "too_big", "healed", "fits"]
-    shown = (EXAMPLES.parent / "README.md").read_text("utf-8").split("```text\n")[1].split("```")[0]
-    if not older("transformers", "5"):
-        assert shown in simulated.out
     # Without 16-bit instructions, bf16 training takes minutes.
     real = run("--fitcheck-probe=real", "-k", "not bf16")
     real.assert_outcomes(passed=3, skipped=1)

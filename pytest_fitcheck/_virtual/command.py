@@ -115,5 +115,5 @@ def _summary(machine: VirtualMachine, target: Target) -> list[str]:
     if findings.assumed:
         lines.append(f"values that are not real were read at {listed(findings.assumed)}")
     if findings.timed:
-        lines.append("times taken with CUDA events are not real")
+        lines.append("times taken on a virtual card are not real")
     return [*lines, "no kernel ran, so this does not show that the command works on a card"]

@@ -20,13 +20,11 @@ _HALF = (torch.float16, torch.bfloat16)
 
 def compute(info: OperatorInfo, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     """Run an operator on the CPU, over the bytes of its tensors. Raise what the CPU raises."""
-    function: Callable[..., object]
-    if info.name == "cudnn_batch_norm" and not info.written:  # it updates its arguments
-        function, widen = torch.native_batch_norm, False
-    elif info.name in _EQUIVALENTS and not info.written:
-        function, widen = _EQUIVALENTS[info.name], True
-    else:
-        function, widen = info.operator, info.name in _PRODUCTS and not info.written
+    function: Callable[..., object] = info.operator
+    widen = info.name in _PRODUCTS and not info.written
+    if info.name in _EQUIVALENTS and not info.written:
+        function = _EQUIVALENTS[info.name]
+        widen = info.name != "cudnn_batch_norm"  # it updates its arguments
 
     def convert(value: object) -> object:
         if isinstance(value, torch.Generator):
@@ -136,6 +134,7 @@ _EQUIVALENTS: dict[str, Callable[..., object]] = {
     "_scaled_dot_product_cudnn_attention": _biased_attention,
     "cudnn_convolution": _convolution,
     "cudnn_convolution_transpose": _transposed_convolution,
+    "cudnn_batch_norm": torch.native_batch_norm,
     "_fused_rms_norm": _rms_norm,
     "histc": _histogram,
     "_softmax": lambda source, dim, widens: source.softmax(dim),

@@ -235,6 +235,13 @@ def test_what_is_lacking_is_named(findings):
     assert findings().lacking == ("cudaIpcGetMemHandle",)
 
 
+def test_the_profiler_lacks_nothing_that_a_verdict_needs(findings):
+    with torch.profiler.profile() as profile:
+        torch.ones(2, device="cuda").neg()
+    assert "aten::neg" in [event.name for event in profile.events()]
+    assert findings().lacking == ()
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_triton_kernel_makes_its_tensors_doubtful_and_no_others():
     import triton

@@ -1,6 +1,7 @@
 // Sends every look-up of the driver to this library, so that a real card is never reached.
 #include "virtual_gpu.h"
 #include <dlfcn.h>
+#include <stdio.h>
 #include <string.h>
 
 __attribute__((noinline)) static const char *own_path(void) {
@@ -40,5 +41,11 @@ int cuGetProcAddress(const char *name, void **function) { return look_up(name, f
 
 // NVIDIA's own runtime starts with this. It is reached only where preloading cannot replace it.
 int cuGetExportTable(void) {
-  return lacks("the driver's private interface, which a statically linked CUDA runtime needs", cudaErrorNotSupported);
+  static __thread char text[160];
+  Dl_info caller;
+  const char *path = dladdr(__builtin_return_address(0), &caller) ? caller.dli_fname : "a library";
+  // torch's profiler goes on without CUPTI, and allocates the same.
+  if (!strncmp(basename(path), "libcupti", 8)) return report("timed", "profiler"), cudaErrorNotSupported;
+  snprintf(text, sizeof text, "the driver's private interface, which the CUDA runtime inside %.80s needs", basename(path));
+  return lacks(text, cudaErrorNotSupported);
 }
