@@ -146,6 +146,7 @@ def test_random_numbers_follow_the_cards_generator_alone():
 
 
 TRAINING = """
+import itertools
 import torch
 from torch import nn
 from pytest_fitcheck._engine import private
@@ -160,7 +161,10 @@ for width in (16, 1024):
             output = model(torch.randint(50, (4, 96), device="cuda"))
         (output.square().mean() + output.gather(2, output.argmax(2, True)).sum()).backward()
         optimizer.step()
-print([(action, size) for action, _, size, _ in private.allocator_events(torch.cuda)])
+events = [(action, size) for action, _, size, _ in private.allocator_events(torch.cuda)]
+# Tensors that are freed together, with no allocation between them, may go in any order.
+for freed, run in itertools.groupby(events, lambda event: event[0].startswith("free")):
+    print(sorted(run) if freed else list(run))
 print(private.allocations_so_far(torch.cuda))
 """
 
@@ -224,7 +228,9 @@ def test_a_recurrent_layer_keeps_its_weights_and_asks_for_no_more(layer, options
     expected = [weight.clone() for weight in model.parameters()]
     model.cuda()
     torch.testing.assert_close([weight.cpu() for weight in model.parameters()], expected)
-    assert model.weight_ih_l0.untyped_storage().nbytes() == sum(w.nbytes for w in expected)
+    biased = layer(8, 16, 2, **options | {"bias": True})  # torch always asks cuDNN for biases
+    size = sum(weight.nbytes for weight in biased.parameters())
+    assert model.weight_ih_l0.untyped_storage().nbytes() == size
     model(torch.ones(5, 3, 8, device="cuda"))[0].sum().backward()
     assert "reserve space" in findings().uncounted[-1]
 
@@ -235,10 +241,10 @@ def test_what_is_lacking_is_named(findings):
     assert findings().lacking == ("cudaIpcGetMemHandle",)
 
 
-def test_the_profiler_lacks_nothing_that_a_verdict_needs(findings):
+def test_the_profiler_and_kernels_that_compile_at_first_use_lack_nothing(findings):
     with torch.profiler.profile() as profile:
-        torch.ones(2, device="cuda").neg()
-    assert "aten::neg" in [event.name for event in profile.events()]
+        torch.ones(2, device="cuda").lgamma()
+    assert "aten::lgamma" in [event.name for event in profile.events()]
     assert findings().lacking == ()
 
 

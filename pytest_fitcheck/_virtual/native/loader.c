@@ -44,7 +44,8 @@ int cuGetExportTable(void) {
   static __thread char text[160];
   Dl_info caller;
   const char *path = dladdr(__builtin_return_address(0), &caller) ? caller.dli_fname : "a library";
-  // torch's profiler goes on without CUPTI, and allocates the same.
+  // NVRTC still compiles, and torch's profiler goes on without CUPTI. Both allocate the same.
+  if (!strncmp(basename(path), "libnvrtc", 8)) return cudaErrorNotSupported;
   if (!strncmp(basename(path), "libcupti", 8)) return report("timed", "profiler"), cudaErrorNotSupported;
   snprintf(text, sizeof text, "the driver's private interface, which the CUDA runtime inside %.80s needs", basename(path));
   return lacks(text, cudaErrorNotSupported);
