@@ -19,7 +19,7 @@ from typing import Any
 
 from protocols import fitcheck_train
 
-READ_AHEAD = range(9)
+READ_AHEAD = range(3)
 
 
 class FixedLead:

@@ -108,7 +108,9 @@ def _summary(machine: VirtualMachine, target: Target) -> list[str]:
     card, findings = target.device, read_findings(machine.folder)
     lines = [
         f"virtual GPU {index} ({card.short_name}): peak {format_size(peak)} of "
-        f"{format_size(card.total_bytes)}" + (", with contexts" if peak else "")
+        f"{format_size(card.total_bytes)}"
+        + (", with contexts" if peak else "")
+        + ("; it refused an allocation for lack of memory" if index in findings.full else "")
         for index, peak in enumerate(machine.peaks())
     ]
     lines += findings.notes()
@@ -116,4 +118,4 @@ def _summary(machine: VirtualMachine, target: Target) -> list[str]:
         lines.append(f"values that are not real were read at {listed(findings.assumed)}")
     if findings.timed:
         lines.append("times taken on a virtual card are not real")
-    return [*lines, "no kernel ran, so this does not show that the command works on a card"]
+    return [*lines, "nothing ran on a real GPU, so this does not show that the command works"]

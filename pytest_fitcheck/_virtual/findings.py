@@ -19,6 +19,8 @@ class Findings:
     assumed: tuple[str, ...] = ()
     """The lines that read values which are not real."""
     timed: bool = False
+    full: tuple[int, ...] = ()
+    """The cards that refused an allocation."""
 
     def notes(self) -> list[str]:
         """Return a sentence on what is lacking, and one on each kind of memory left out."""
@@ -34,7 +36,8 @@ def read_findings(folder: Path, start: int = 0) -> Findings:
     def texts(wanted: str) -> tuple[str, ...]:
         return tuple(text for kind, _, text in entries if kind == wanted)
 
-    return Findings(texts("lacks"), texts("uncounted"), texts("assumed"), bool(texts("timed")))
+    timed, full = bool(texts("timed")), tuple(map(int, texts("full")))
+    return Findings(texts("lacks"), texts("uncounted"), texts("assumed"), timed, full)
 
 
 def listed(names: tuple[str, ...]) -> str:

@@ -42,7 +42,7 @@ def test_it_passes_on_the_streams_and_the_status_and_prints_each_peak():
     )
     assert (done.returncode, done.stdout) == (7, "x\n")
     assert "virtual GPU 0 (T4): peak 0 B of 14.6 GiB" in done.stderr
-    assert "virtual GPU 1 (T4): peak 1.1 GiB of 14.6 GiB" in done.stderr
+    assert "virtual GPU 1 (T4): peak 1.1 GiB of 14.6 GiB, with contexts\n" in done.stderr
 
 
 def test_processes_share_a_card_and_a_killed_one_frees_its_share():
@@ -62,6 +62,7 @@ assert allocate(10 << 30) == 0
 """
     done = run("t4", source)
     assert done.returncode == 0, done.stderr
+    assert "it refused an allocation for lack of memory" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -164,6 +164,8 @@ bool take_memory(int device, uint64_t bytes) {
     if (used + bytes > shared->peaks[card]) shared->peaks[card] = used + bytes;
   }
   unlock_table();
+  char index[16];
+  if (!fits) snprintf(index, sizeof index, "%d", card), report("full", index);
   return fits;
 }
 
