@@ -73,7 +73,7 @@ def _allocator_settings(environ: Mapping[str, str]) -> tuple[AllocatorSettings, 
 def _workspace(device: Device, environ: Mapping[str, str]) -> int:
     """``parseChosenWorkspaceSize`` in ``aten/src/ATen/cuda/CublasHandlePool.cpp``.
 
-    cuBLASLt shares that buffer unless told otherwise; hipBLASLt always has its own.
+    hipBLASLt has a buffer of its own beside it.
     """
     if device.kind == "rocm":
         large = (device.architecture or "").startswith(("gfx94", "gfx95"))
@@ -81,7 +81,7 @@ def _workspace(device: Device, environ: Mapping[str, str]) -> int:
     else:
         major = (device.compute_capability or (0, 0))[0]
         default = 32 * MIB if major in (9, 10, 12) else (4096 * 2 + 16 * 8) * KIB
-        separate = MIB if environ.get("TORCH_CUBLASLT_UNIFIED_WORKSPACE") == "0" else 0
+        separate = 0
     pairs = re.findall(r":(\d+):(\d+)", environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
     chosen = sum(int(size) * KIB * int(count) for size, count in pairs) if pairs else default
     return chosen + separate

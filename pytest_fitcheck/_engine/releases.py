@@ -8,8 +8,18 @@ import torch
 
 from .._core.device import Device
 from .._core.runtime import Runtime, runtime_for
+from .._core.units import MIB
 
 TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
+
+
+def separate_lt_workspace() -> int:
+    """Return what cuBLASLt takes for a thread. From torch 2.11 it shares cuBLAS's workspace.
+
+    See ``unified_cublas_and_lt_workspaces`` in ``CublasHandlePool.cpp``, and pytorch#168175.
+    """
+    default = "1" if TORCH >= (2, 11) else "0"
+    return MIB if os.environ.get("TORCH_CUBLASLT_UNIFIED_WORKSPACE", default) == "0" else 0
 
 
 def installed_runtime(device: Device) -> Runtime:

@@ -30,7 +30,7 @@ from .site import VirtualSite
 # benchmarks/scripts.py gives these figures.
 _CONTEXT_NOTE = (
     "the need has the catalogue's size of the CUDA context; in published runs, a real card held a "
-    "median of 0.1 GiB more beyond torch's counters, and at worst 2.2 GiB"
+    "median of 0.2 GiB more beyond torch's counters, and at worst 2.2 GiB"
 )
 
 

@@ -28,19 +28,20 @@ pytestmark = pytest.mark.fits({tiny!r}, seq_len=2048)
 
 def test_roomy(fit): pass
 
-@pytest.mark.fits(batch_size=100)
+@pytest.mark.fits(batch_size=10)
 def test_tight(fit): pass
 
-@pytest.mark.fits(batch_size=256, heal=["batch_size"])
+@pytest.mark.fits(batch_size=32, heal=["batch_size"])
 def test_healed(fit): pass
 
-@pytest.mark.fits(batch_size=256, heal=False)
+@pytest.mark.fits(batch_size=32, heal=False)
 def test_too_big(fit): pass
 
 @pytest.mark.fits(None, memory="1MiB")
 def test_declared(): pass
 """
-    options = ("--fitcheck-plan", "--fitcheck-target=t4", "--fitcheck-memory=1200MiB")
+    need = virtually(Workload(tiny, seq_len=2048, batch_size=10)).required_bytes
+    options = ("--fitcheck-plan", "--fitcheck-target=t4", f"--fitcheck-memory={need + 4 * MIB}")
     done = run(*options, source=source)
     assert done.verdicts == ["fits", "fits", "healed", "too_big", "fits"]
     assert "tight" in done.cases[1]["reason"]
@@ -237,8 +238,11 @@ def test_a_sharded_load_never_holds_the_whole_model():
 )
 def test_meta_agrees_with_the_virtual_gpu(case):
     """A release of torch that changes a kernel fails here."""
-    if older("transformers", "5") and case.name in ("qwen3_moe", "mixtral"):
+    mixture = case.name in ("qwen3_moe", "mixtral")
+    if mixture and older("transformers", "5"):
         pytest.skip("transformers 4 loops over the experts")
+    if mixture and older("torch", "2.10"):
+        pytest.skip("transformers reads a card's memory_clock_rate, which this torch lacks")
     meta, virtual = both_engines(case)
     assert (meta.engine, virtual.engine) == ("meta", "virtual")
     assert virtual.peak_allocated_bytes, virtual.reason

@@ -28,6 +28,8 @@ class Scratch(NamedTuple):
     after: tuple[int, ...] = ()
     blas: bool = False
     """The kernel takes the thread's cuBLAS handle, and with it a workspace."""
+    fuses_bias: bool = False
+    """It goes through cuBLASLt, which may have a workspace of its own."""
     note: str = ""
     backwards: bool = False
     """It allocates its results last to first."""
@@ -73,8 +75,10 @@ def _product(first: torch.Tensor, second: torch.Tensor, *_: Any) -> Scratch:
 
 
 @_rule("addmm", "baddbmm")
-def _product_with_bias(_: torch.Tensor, *matrices: Any) -> Scratch:
-    return _product(*matrices)
+def _product_with_bias(bias: torch.Tensor, first: torch.Tensor, second: torch.Tensor) -> Scratch:
+    """``addmm_out_cuda_impl`` gives cuBLASLt the product of two matrices with a vector for bias."""
+    fuses = bias.dim() == 1 and second.dim() == 2 and min(second.shape) > 1
+    return Scratch(after=_for_blas(first, second), blas=True, fuses_bias=fuses)
 
 
 @_rule("mv", "addmv", "dot", "_grouped_mm", "transformers::grouped_mm_fallback")

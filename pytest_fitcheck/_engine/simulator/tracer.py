@@ -22,6 +22,7 @@ from ..operators import (
     signature_key,
     tensors_in,
 )
+from ..releases import separate_lt_workspace
 from ..tracker import Tracker
 from . import scratch
 from .shapes import SHAPES, in_cudnns_order, require_one_dtype, require_what_cuda_does
@@ -58,6 +59,7 @@ class Tracer(Tracker):
         self._defers = defers
         self._plans: dict[Any, tuple[Any, bool, scratch.Scratch]] = {}
         self._workspaces: set[bool] = set()
+        self._lt_workspaces: set[bool] = set()
 
     def choose(self, rule: Callable[..., _T], *facts: Any) -> _T:
         """Ask something of the card. Any card that answers alike can share this trace."""
@@ -155,9 +157,13 @@ class Tracer(Tracker):
         if extra.note:
             self.note(extra.note)
         # Handles are per thread, and backward has a thread of its own.
-        if extra.blas and (thread := private.current_graph_task() >= 0) not in self._workspaces:
+        thread = private.current_graph_task() >= 0
+        if extra.blas and thread not in self._workspaces:
             self._workspaces.add(thread)
             self.scratch(0, WORKSPACE)
+        if extra.fuses_bias and self.hardware.kind == "cuda" and thread not in self._lt_workspaces:
+            self._lt_workspaces.add(thread)
+            self.scratch(separate_lt_workspace())
 
     def _write(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         result = None
