@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import sys
 import time
 from typing import Any, Protocol
+
+import psutil
 
 from ._core.device import Device, Target
 from ._core.result import Result
@@ -40,7 +44,13 @@ class Borrower:
             device = self._leased or target.device
             if device.kind == "cuda" and device.uuid not in self._held_before:
                 self._held_before[device.uuid] = _held_on(device.uuid)
-            return {"device": vars(device), "others_bytes": self._held_before.get(device.uuid)}
+            held = self._held_before.get(device.uuid)
+            own = _own_contexts(device) if held else 0
+            return {
+                "device": vars(device),
+                "others_bytes": held and max(held - own, 0),
+                "own_bytes": own,
+            }
 
         return self._prober.measure(workload, target, prepare)
 
@@ -57,6 +67,21 @@ class Borrower:
         if self.lender and self._leased:
             self._leased = None
             self.lender.end_lease()
+
+
+def _own_contexts(device: Device) -> int:
+    """Return what the contexts of pytest and its xdist workers take on a card.
+
+    Their tensors count as another's, since the test may not have to share the card with those.
+    """
+    process = psutil.Process()
+    root = (process.parent() if "PYTEST_XDIST_WORKER" in os.environ else None) or process
+    own = {process.pid, *(child.pid for child in root.children() if root is not process)}
+    count = sum(user.pid in own and user.uuid == device.uuid for user in nvml.card_users())
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if not count and cuda and cuda.is_initialized():  # NVML may give the host's process ids
+        count = int(cuda.max_memory_reserved(device.index) > 0)
+    return count * device.context_bytes
 
 
 def _held_on(uuid: str | None) -> int | None:

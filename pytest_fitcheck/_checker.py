@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,14 +13,14 @@ from ._borrower import Borrower
 from ._core.batch_search import MAX_BATCH, search_workload
 from ._core.decide import decide
 from ._core.decision import Decision, Verdict
-from ._core.declared import declared_result, refusal
+from ._core.declared import declared_result, refusal, with_stated_need
 from ._core.device import Device, Hardware, Target
 from ._core.errors import FitcheckError, InvalidInput, Unsupported
 from ._core.ladder import Limits
-from ._core.permissions import Permissions
+from ._core.permissions import SAFE, Permissions
 from ._core.result import DECLARED, Outcome, Result
 from ._core.scaling import cards_needed
-from ._core.support import require_support
+from ._core.support import build_notes, require_support
 from ._core.trial import Trial
 from ._core.workload import Workload, changes, open_sizes, require_trainable
 from ._engines import Engines
@@ -92,7 +92,8 @@ class Checker:
             for card in cards
             if (card.name, card.total_bytes) == (device.name, device.total_bytes)
         ]
-        return same if len(same) >= count else cards
+        free = [card for card in same if card.index not in self.hardware.busy]
+        return next((some for some in (free, same) if len(some) >= count), cards)
 
     def local_target(self, wanted: object = "any") -> Target:
         """This machine's accelerator, or its CPU if it has none or the CPU is ``wanted``."""
@@ -115,16 +116,18 @@ class Checker:
         *,
         max_batch: int = MAX_BATCH,
         recorded: int | None = None,
+        doubt: str | None = None,
     ) -> Decision:
-        """``max_batch`` bounds the search for ``batch_size="max"``.
+        """Return the verdict on a workload, healed if that is needed and allowed.
 
-        A ``recorded`` peak is the need of a workload that has neither a model nor a memory.
+        ``max_batch`` bounds the search for ``batch_size="max"``. ``recorded`` is the need that the
+        lock file gives. ``doubt`` says why a dry run would run other code than the test will.
         """
         target = self._serving(workload, target)
         words = open_sizes(workload)
         try:
             workload, lengths = self.settle_length(workload)
-            probe = functools.partial(self.probe, target=target, recorded=recorded)
+            probe = functools.partial(self.probe, target=target, recorded=recorded, doubt=doubt)
             searched: list[Trial] = []
             if lengths.outcome is not Outcome.OK:
                 probe = functools.partial(_always, lengths)
@@ -132,12 +135,13 @@ class Checker:
                 sizes = range(1, (max_batch if lengths.outcome is Outcome.OK else 1) + 1)
                 size, searched = self.search_batch(workload, target, sizes)
                 workload = workload.replace(batch_size=size or 1)
-            attempt = functools.partial(self.probe, target=target, recorded=recorded)
+            attempt = functools.partial(self.probe, target=target)
+            unsafe = functools.cache(functools.partial(self._unsafe_changes, workload, target))
             decision = decide(
                 workload,
                 target,
                 probe,
-                leave=leave,
+                leave=dataclasses.replace(leave, unsafe=unsafe),
                 limits=self.settings.limits,
                 explore=functools.partial(attempt, how=self._for_advice),
                 fallback=functools.partial(attempt, heals=True),
@@ -204,6 +208,7 @@ class Checker:
         recorded: int | None = None,
         *,
         heals: bool = False,
+        doubt: str | None = None,
     ) -> Result:
         """One attempt. ``heals`` says that a test will run with this workload if it passes."""
         try:
@@ -214,16 +219,25 @@ class Checker:
             declared = declared_result(workload, target, recorded)
             if workload.model is None or declared.outcome is Outcome.OOM:
                 return declared
+            if doubt:
+                return Result(outcome=Outcome.UNKNOWN, source=DECLARED, message=doubt)
             budget = 0 if heals else self.settings.limits.budget(target.capacity_bytes)
             result = self.engines.dry_run(workload, target, how or self.settings.probe, budget)
         except (InvalidInput, Unsupported) as error:
             return refusal(error)
-        if declared.memory and result.memory and workload.memory > result.memory.required_bytes:
-            return dataclasses.replace(result, memory=declared.memory, source=DECLARED, engine=None)
-        return result
+        notes = (*result.notes, *build_notes(target))
+        return with_stated_need(
+            dataclasses.replace(result, notes=notes), workload, target, recorded
+        )
 
     def close(self) -> None:
         self.prober.close()
+
+    def _unsafe_changes(self, workload: Workload, target: Target) -> Mapping[str, str]:
+        result = self.prober.check_safety(workload, target)
+        if result.outcome is Outcome.OK:
+            return result.unsafe
+        return dict.fromkeys(SAFE, result.message)
 
     @property
     def _for_advice(self) -> str:

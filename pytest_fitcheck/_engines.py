@@ -27,6 +27,15 @@ class Engines:
 
     def dry_run(self, workload: Workload, target: Target, probe: str, budget: int | None) -> Result:
         """Return one attempt's result. Under ``auto``, a need over ``budget`` is confirmed."""
+        result = self._best_result(workload, target, probe, budget)
+        if not _may_fit_when_fused(result, target):
+            return result
+        message = f"it runs out of memory in plain torch code, but may fit with {result.fused_by}"
+        return dataclasses.replace(result, outcome=Outcome.UNKNOWN, message=message)
+
+    def _best_result(
+        self, workload: Workload, target: Target, probe: str, budget: int | None
+    ) -> Result:
         on_cpu = target.device.kind == "cpu"
         if probe == "virtual" and not on_cpu:
             return self._with_need(self._prober.run_virtually(workload, target), workload, target)
@@ -119,9 +128,17 @@ def _needs_confirming(proposed: Result, budget: int | None) -> bool:
     return proposed.outcome is not Outcome.INVALID and not too_large_for_torch
 
 
+def _may_fit_when_fused(result: Result, target: Target) -> bool:
+    """Return whether an overflow may be one of code that the card would not run."""
+    resident = result.memory.resident_bytes if result.memory else 0
+    overflows = result.outcome is Outcome.OOM and resident <= (target.capacity_bytes or 0)
+    return overflows and bool(result.fused_by)
+
+
 def _settles(simulated: Result, target: Target) -> bool:
     """Whether a simulation leaves a real run nothing to add."""
     memory, capacity = simulated.memory, target.capacity_bytes
     if simulated.outcome is Outcome.OOM and memory and capacity:
-        return memory.required_bytes > capacity * _CLEAR_MISS
+        clear = memory.required_bytes > capacity * _CLEAR_MISS
+        return clear and not _may_fit_when_fused(simulated, target)
     return simulated.outcome in (Outcome.INVALID, Outcome.UNSUPPORTED)

@@ -141,9 +141,14 @@ class Fit:
         from ._engine.splitting import split_batch
 
         self._read.update(("batch_size", "grad_accum"))
+        predicts_next, per_row = self.task in ("causal-lm", "image-text-to-text"), None
+        if self.task == "ctc" or (predicts_next and shifted is None):
+            self._survey()
         if shifted is None:
-            shifted = self.task in ("causal-lm", "image-text-to-text")
-        return split_batch(batch, self._workload.batch_size, shifted=shifted)
+            shifted = predicts_next and (self._inputs is None or self._inputs.shifts_labels)
+        if self.task == "ctc":
+            per_row = getattr(self._inputs and self._inputs.config, "ctc_loss_reduction", "mean")
+        return split_batch(batch, self._workload.batch_size, shifted=shifted, per_row=per_row)
 
     def optimizer(self, model: torch.nn.Module, **options: Any) -> torch.optim.Optimizer:
         """The mark's optimizer over the trainable parameters, with ``options`` such as ``lr``."""

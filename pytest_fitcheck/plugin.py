@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ._plugin import options
+from ._worker import mark_decorator
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     options.add_to(parser)
+    mark_decorator.install()  # before any conftest.py is imported
 
 
 def pytest_configure(config: pytest.Config) -> None:

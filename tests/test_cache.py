@@ -64,7 +64,7 @@ def test_it(): pass
 def test_a_damaged_entry_is_a_miss(tmp_path):
     cache = Cache(tmp_path)
     cache.put("key", {"need": 100}, {})
-    assert cache.get("key") == {"need": 100}
+    assert cache.get("key") == ({"need": 100}, {})
     (entry,) = tmp_path.iterdir()
     whole = entry.read_bytes()
     for damage in (b"", whole[:-3], whole.replace(b": 100", b": 900"), b"\xff\x00", b"[]"):

@@ -91,3 +91,42 @@ def test_last(shared): pass
         "test_it.py::TestClass": 32 << 20,
     }
     assert "left behind: test_it.py::test_leaks keeps 16.0 MiB" in done.text
+
+
+def test_suspended_generators_and_tasks_survive_and_finished_ones_are_freed(run):
+    source = """
+import asyncio, sys, weakref, pytest, torch
+seen = []
+
+def errors():
+    while True:
+        try:
+            raise ValueError
+        except ValueError as error:
+            yield error
+
+async def stream():
+    for error in errors():
+        try:
+            raise KeyError
+        except KeyError as caught:
+            yield caught
+
+async def step(): return await anext(STREAM)
+GENERATOR, STREAM, LOOP = errors(), stream(), asyncio.new_event_loop()
+
+def finishes():
+    local = torch.ones(3)
+    seen.append(weakref.ref(local))
+    yield 1 / 0
+
+def test_generator(): raise next(GENERATOR)
+def test_stream(): raise LOOP.run_until_complete(step())
+def test_finished(): next(finishes())
+
+def test_next():
+    assert isinstance(next(GENERATOR), ValueError)
+    assert isinstance(LOOP.run_until_complete(step()), KeyError)
+    assert seen[0]() is None or sys.version_info < (3, 11)
+"""
+    run(source=source).assert_outcomes(failed=3, passed=1)

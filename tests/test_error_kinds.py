@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 from pytest_fitcheck import classify_error
 
@@ -35,6 +36,17 @@ from pytest_fitcheck import classify_error
             "missing_package",
         ),
         (OSError("a/b does not appear to have a file named config.json"), "model_unavailable"),
+        (RuntimeError("probability tensor contains either inf or nan"), "precision"),
+        (RuntimeError("The total norm for gradients is non-finite"), "precision"),
+        (ValueError("Unknown quantization type, got foo"), "quantization"),
+        (ValueError("dequantize_4bit requires both absmax and out"), "quantization"),
+        (ValueError("invalid blocksize 3"), "quantization"),
+        (ValueError("All modules were excluded."), "lora_targets"),
+        (ValueError("`flex_attention` does not support `dropout`"), "attention"),
+        (ImportError("DeepSpeed is not installed"), "missing_package"),
+        (RuntimeError("Attempting to deserialize object on a CUDA device"), "no_device"),
+        (ValueError("Labels' length 500 exceeds the maximum allowed length"), "seq_len"),
+        (TypeError("f() got an unexpected keyword argument 'quantization_config'"), "other"),
         (ValueError("bloom needs more headroom in this room"), "other"),
         (AttributeError("no attribute 'CUDA out of memory'"), "other"),
         (RuntimeError("out of resource: shared memory, Required: 9, Hardware limit: 8"), "other"),
@@ -59,3 +71,19 @@ def test_causes_count_unless_they_are_disowned():
     assert classify_error(wrapper) == "oom"
     wrapper.__suppress_context__ = True
     assert classify_error(wrapper) == "other"
+
+
+@pytest.mark.parametrize(
+    ("fail", "kind"),
+    [
+        (lambda: torch.multinomial(torch.tensor([torch.nan]), 1), "precision"),
+        (lambda: torch.ones(1, dtype=torch.bfloat16).numpy(), "precision"),
+        (lambda: transformers.BitsAndBytesConfig(bnb_4bit_quant_type=4), "quantization"),
+        (lambda: transformers.GPTQConfig(bits=4, damp_percent=7), "quantization"),
+        (lambda: transformers.quantizers.AutoQuantizationConfig.from_dict({}), "quantization"),
+    ],
+)
+def test_errors_as_the_libraries_raise_them(fail, kind):
+    with pytest.raises((RuntimeError, TypeError, ValueError)) as caught:
+        fail()
+    assert classify_error(caught.value) == kind

@@ -20,7 +20,7 @@ CARDS = [nvml.Card(f"GPU-{name}", name, GIB, 0) for name in ("aa1", "ab2", "cc3"
 
 def test_this_machine():
     found = profile_hardware()
-    assert found.count == (torch.accelerator.device_count() if found.kind != "cpu" else 0)
+    assert found.count == torch.accelerator.device_count()
     assert 0 < found.ram_bytes <= psutil.virtual_memory().total
     assert found.versions["torch"].startswith(torch.__version__.partition("+")[0])
 
@@ -93,7 +93,7 @@ def test_a_card_that_torch_cannot_see_is_unusable(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(nvml, "read_driver", lambda: nvml.Driver("550", tuple(CARDS[:1])))
     monkeypatch.setattr(hardware, "_torch_build", lambda: "cuda = None\nhip = None")
-    found = hardware.profile(lambda identity: {"devices": [], "unusable": []})
+    found = hardware.profile(lambda identity: {"devices": [], "busy": [], "unusable": []})
     assert found.unusable == ("aa1: torch is a CPU build",)
 
 
@@ -109,13 +109,18 @@ def test_a_figure_that_nvml_refuses_is_unknown(monkeypatch):
     assert nvml.read_driver().cards == (nvml.Card("GPU-1", "H200", None, None),)
 
 
-def test_the_cached_profile_follows_visibility(tmp_path, monkeypatch):
-    monkeypatch.setattr(hardware, "_torch_build", lambda: "cuda = '12.8'")
+@pytest.mark.parametrize(
+    ("build", "asks"), [("cuda = '12.8'", 2), ("hip = '7.0'", 3), ("xpu = '2025'", 3)]
+)
+def test_an_empty_profile_is_cached_by_visibility_and_only_for_nvidia(
+    tmp_path, monkeypatch, build, asks
+):
+    monkeypatch.setattr(hardware, "_torch_build", lambda: build)
     monkeypatch.setattr(nvml, "read_driver", nvml.Driver)
     prober, asked = Prober(Cache(tmp_path), timeout=9, free_ram=int), []
-    answer = {"devices": [], "unusable": []}
+    answer = {"devices": [], "busy": [], "unusable": []}
     monkeypatch.setattr(prober._card_worker, "ask", lambda *a, **k: asked.append(a) or answer)
     for setting in ("0", "0", "1"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
         hardware.profile(prober.inspect)
-    assert len(asked) == 2
+    assert len(asked) == asks

@@ -1,6 +1,8 @@
 """A Hub that will not answer, played by a server on loopback."""
 
 import json
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -20,6 +22,8 @@ class Hub(BaseHTTPRequestHandler):
             self.server.closing.wait()
             return
         status, code = ANSWERS.get(name, (200, ""))
+        if name == "pickled" and not self.path.endswith(("/config.json", ".bin")):
+            status, code = 404, "EntryNotFound"
         body = json.dumps(TINY_LLAMA).encode()[: 40 if name == "truncated" else None]
         self.send_response(status)
         self.send_header("X-Error-Code", code)
@@ -69,3 +73,16 @@ def test_each_fault_is_unknown_with_its_own_message(hub, tmp_path):
         assert (decision.verdict, words in decision.reason) == ("unknown", True), decision.reason
     assert [hub.asked.count(name) for name in ("busy", "silent", "silent-too")] == [1, 1, 0]
     assert decide("good").verdict == "fits"
+
+
+def test_a_model_with_no_safetensors_raises_and_asks_for_no_conversion(hub, monkeypatch):
+    monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
+    source = """
+import transformers.modeling_utils
+from pytest_fitcheck import Workload, load
+
+transformers.modeling_utils.auto_conversion = lambda *args, **options: exit("converted")
+load(Workload("org/pickled", device="cpu"))
+"""
+    done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+    assert "FileNotFoundError: org/pickled has no safetensors weights" in done.stderr

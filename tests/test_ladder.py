@@ -89,7 +89,7 @@ def test_the_ladders_promises(workload, bench, heal, limit):
     decision = bench.decide(workload, heal, limit)
     assert len(set(bench.probed)) == len(bench.probed) == len(decision.attempts) <= limit
 
-    safe = {"gradient_checkpointing"} | (set() if bench.model.has_batch_norm else {"batch_size"})
+    safe = set() if bench.model.has_batch_norm else {"batch_size", "gradient_checkpointing"}
     named = {"safe": safe if workload.mode == "train" else set(), True: HEALABLE, False: ()}
     allowed = heal if isinstance(heal, set) else named[heal]
     for tried in bench.probed:
@@ -133,8 +133,13 @@ def test_emulated_bf16_is_left_only_by_name():
     assert Bench(10**6, "t4").decide(workload, ["precision"]).changes == {"precision": "fp16-mixed"}
 
 
+def test_a_batch_that_gets_no_answer_does_not_hide_a_larger_one():
+    assert Bench(50_000, flaky=1).decide(TRAIN, True).changes == {"batch_size": 4, "grad_accum": 4}
+
+
 def test_a_step_that_gets_no_answer_does_not_hide_the_next():
-    assert Bench(50_000, flaky=1).decide(TRAIN, True).changes == {"gradient_checkpointing": True}
+    decision = Bench(39_000, flaky=1).decide(TRAIN.replace(batch_size=2, seq_len=1024), True)
+    assert decision.changes == {"gradient_checkpointing": True}
 
 
 def test_batch_norm_keeps_two_rows():

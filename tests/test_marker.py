@@ -116,3 +116,32 @@ def test_sizes(text, size):
 def test_unclear_sizes_are_refused(text):
     with pytest.raises(ValueError, match="size"):
         parse_size(text)
+
+
+def test_a_lone_function_or_class_is_the_model_and_a_bare_mark_still_marks(run, pytester):
+    source = """
+import pytest, torch
+
+def build(width=3): return torch.nn.Linear(width, width)
+
+class Net(torch.nn.Linear):
+    def __init__(self): super().__init__(5, 5)
+
+def step(model, batch, optimizer): pass
+
+pytestmark = pytest.mark.fits(step=step)
+
+@pytest.mark.fits(build)
+def test_function(fit): assert fit.load().in_features == 3
+
+@pytest.mark.fits(Net)
+def test_class(fit): assert fit.load().in_features == 5
+
+@pytest.mark.parametrize("model", [build])
+@pytest.mark.fits
+def test_bare(model): pass
+"""
+    done = run(source=source)
+    done.assert_outcomes(passed=3)
+    assert done.verdicts == ["fits"] * 3
+    pytester.runpytest().assert_outcomes(passed=3)

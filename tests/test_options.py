@@ -49,3 +49,36 @@ fitcheck_timeout = 20
     done = run("--fitcheck-plan", "--fitcheck-target=slice,Tesla T4", source=DECLARED)
     assert done.verdicts == ["too_big", "fits"]
     assert done.cases[0]["capacity_bytes"] == 3 << 29
+
+
+@pytest.mark.parametrize("table", ["tool.pytest.ini_options", "tool.pytest"])
+def test_every_setting_takes_tomls_own_types(run, pytester, table):
+    if table == "tool.pytest" and pytest.version_tuple < (9,):
+        pytest.skip("this table came with pytest 9")
+    pytester.makepyprojecttoml(f"""
+[{table}]
+fitcheck = "true"
+fitcheck_plan = true
+fitcheck_target = ["t4", "mine"]
+fitcheck_cards = {{ mine = {{ memory = "3GiB", capability = 8.6 }} }}
+fitcheck_memory = {3 << 29}
+fitcheck_heal = true
+fitcheck_report = ["a.md", "a.html"]
+fitcheck_fail_on = ["healed", "drift"]
+fitcheck_max_skips = 0
+fitcheck_timeout = 2.5
+fitcheck_headroom = 0
+fitcheck_wait = 10
+fitcheck_max_attempts = 3
+fitcheck_drift_tolerance = 0.25
+fitcheck_cpu_metering = false
+""")
+    done = run(source=DECLARED)
+    assert [(case["target"], case["capacity_bytes"]) for case in done.cases] == [
+        ("t4", 3 << 29),
+        ("mine", 3 << 29),
+    ]
+    assert "over --fitcheck-max-skips=0" in done.text
+    assert (pytester.path / "a.html").exists()
+    pytester.makepyprojecttoml(f"[{table}]\nfitcheck_max_skips = true")
+    assert "fitcheck_max_skips: 'True' is not a whole number" in run().text

@@ -48,6 +48,19 @@ def test_storages_views_and_schemas():
     assert private.tree_leaves(private.tree_map_only(int, str, {"a": [1, 2.0]})) == ["1", 2.0]
 
 
+def test_writes_are_counted_and_a_losss_node_tells_its_reduction():
+    tensor = torch.zeros(1, 2)
+    assert (private.write_count(tensor), private.write_count(tensor.add_(1))) == (0, 1)
+    scores, labels = tensor.requires_grad_(), torch.tensor([0])
+    for options, expected in [
+        ({}, True),
+        ({"reduction": "sum"}, False),
+        ({"weight": torch.ones(2)}, False),
+    ]:
+        loss = torch.nn.functional.cross_entropy(scores, labels, **options)
+        assert private.is_unweighted_mean(loss.grad_fn) == expected
+
+
 def test_autograd_says_which_node_is_running():
     seen = []
     source = torch.ones(1, requires_grad=True)
@@ -187,7 +200,7 @@ def test_a_backend_can_read_the_guards_on_a_dynamic_length(dynamo):
     ]
 
 
-@pytest.mark.parametrize("base", [private.PassiveMode, private.DispatchMode])
+@pytest.mark.parametrize("base", [private.DispatchMode])
 def test_code_still_compiles_under_a_mode(dynamo, base):
     seen, graphs = [], []
 

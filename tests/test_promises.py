@@ -34,7 +34,7 @@ RECORDS = {
     "engine",
     "Device": "kind name total_bytes free_bytes context_bytes compute_capability bf16 architecture "
     "index uuid",
-    "Hardware": "accelerators cpu cpu_cores versions unusable",
+    "Hardware": "accelerators cpu cpu_cores versions unusable busy",
     "ModelProfile": "model_type task modality precision total_parameters trainable_parameters "
     "active_parameters mixture_of_experts max_seq_len lora_targets has_batch_norm "
     "supports_checkpointing",

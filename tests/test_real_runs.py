@@ -53,3 +53,22 @@ def test_inputs_of_the_wrong_dtype_do_not_fit():
 @pytest.mark.parametrize("step", [typo, missing_import])
 def test_a_bug_in_a_step_is_never_a_skip(run, step):
     assert run(Workload(small, step=step)).outcome == "invalid"
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR",
+        "NCCL error in: NCCLUtils.hpp:275, unhandled system error",
+        "cuFFT error: CUFFT_INTERNAL_ERROR",
+        "GET was unable to find an engine to execute this computation",
+    ],
+)
+def test_a_fault_of_the_cards_libraries_is_no_mistake_and_is_not_kept(message):
+    def step(model, batch, optimizer):
+        raise RuntimeError(message)
+
+    result = measure(Workload(small, step=step))
+    assert result.outcome == "unknown"
+    assert result.transient

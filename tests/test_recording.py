@@ -178,3 +178,101 @@ def test_the_advice_on_workers_counts_their_contexts(context, room):
     run = Run(hardware={}, capacity_bytes=2000 * MIB, context_bytes=context, recorded_to="lock")
     run.peaks["measured"]["t4"] = {"test": 480}
     assert list(run.background())[-1].endswith(room)
+
+
+def test_a_metered_test_computes_and_sees_the_same(run):
+    source = """
+import pytest, torch
+from torch.profiler import profile
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+def results():
+    torch.manual_seed(0)
+    matrix = torch.randn(4, 3, dtype=torch.complex128)
+    with profile(profile_memory=True) as seen:
+        inverse = torch.linalg.pinv(matrix)
+    return inverse.tolist(), [(e.name, e.cpu_memory_usage) for e in seen.events()]
+
+BARE = results()
+
+@pytest.mark.fits(memory="1MiB")
+def test_it():
+    assert _get_current_dispatch_mode() is None
+    assert results() == BARE
+"""
+    run("--fitcheck-record", source=source, fresh=True).assert_outcomes(passed=1)
+
+
+def test_a_peak_has_mapped_files_other_threads_and_resizes(run, pytester):
+    source = """
+import threading, torch
+from safetensors.torch import load_file, save_file
+save_file({"weight": torch.ones(4 << 20)}, "weights.safetensors")
+torch.save(torch.ones(4 << 20), "weights.pt")
+
+def test_safetensors(): load_file("weights.safetensors")["weight"].sum()
+def test_mapped(): torch.load("weights.pt", mmap=True).sum()
+def test_resized(): torch.empty(0).untyped_storage().resize_(16 << 20)
+
+def test_thread():
+    thread = threading.Thread(target=torch.ones, args=[4 << 20])
+    thread.start(), thread.join()
+"""
+    run("--fitcheck-record", source=source).assert_outcomes(passed=4)
+    assert list(peaks(pytester)["cpu"].values()) == pytest.approx([16 * MIB] * 4, rel=0.01)
+
+
+def test_without_a_compiler_nothing_is_recorded_and_the_run_says_why(run, pytester, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    source = "import pytest, torch\n@pytest.mark.fits(memory='1MiB')\ndef test_it(): torch.ones(9)"
+    assert run(source=source).ret == 0
+    done = run("--fitcheck-record")
+    assert done.ret == 1
+    assert "no peak was measured: CC names no-such-compiler" in done.text
+    assert peaks(pytester) == {}
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came with pytest 9")
+@pytest.mark.parametrize("options", [(), ("-n1",)], ids=["serial", "xdist"])
+def test_a_test_that_fails_in_any_part_is_not_recorded(run, pytester, options):
+    source = """
+import unittest, pytest
+
+@pytest.fixture
+def broken():
+    yield
+    raise ValueError
+
+def test_teardown(broken): pass
+
+def test_subtest(subtests):
+    for good in (False, True):
+        with subtests.test(): assert good
+
+def test_skipped_subtest(subtests):
+    with subtests.test(): pytest.skip()
+
+class TestCase(unittest.TestCase):
+    def test_it(self):
+        with self.subTest(): self.fail()
+"""
+    run("--fitcheck-record", *options, source=source)
+    assert list(peaks(pytester)["cpu"]) == ["test_it.py::test_skipped_subtest"]
+
+
+@pytest.mark.parametrize(
+    ("card", "verdicts", "lane"),
+    [
+        ("h100", ["fits", "fits", "fits"], "l4"),
+        ("l4", ["fits", "fits", "fits"], "l4"),
+        ("t4", ["too_big", "fits", "fits"], "l4"),
+    ],
+)
+def test_beside_a_model_a_larger_record_is_the_need(run, pytester, tiny, card, verdicts, lane):
+    lock = {"version": 1, "measured": {card: {"test_it.py::test_it": 20_000 * MIB}}}
+    (pytester.path / "fitcheck.lock").write_text(json.dumps(lock))
+    source = f"import pytest\n@pytest.mark.fits({tiny!r})\ndef test_it(): pass"
+    done = run("--fitcheck-plan", "--fitcheck-target=t4,l4,h100", source=source)
+    assert done.verdicts == verdicts
+    assert list(done.report["lanes"]) == [lane]
+    assert [case["target"] for case in done.cases if case["source"] == "recorded"] == [card]

@@ -67,3 +67,16 @@ def test_it(model, fit): pass
 def test_a_bad_path_is_refused_before_the_run(run, path):
     done = run(f"--fitcheck-report={path}", source="def test_it(): pass")
     assert (done.ret, "passed" in done.text) == (pytest.ExitCode.USAGE_ERROR, False)
+
+
+def test_the_step_summary_is_appended_to_under_a_writer_that_holds_it_open(
+    run, pytester, monkeypatch
+):
+    summary = pytester.path / "summary.md"
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
+    with summary.open("a", buffering=1) as shell:
+        shell.write("before\n")
+        run(source="def test_it(): pass")
+        shell.write("after\n")
+    assert summary.read_text().startswith("before\n## fitcheck")
+    assert summary.read_text().endswith("after\n")

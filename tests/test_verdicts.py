@@ -212,3 +212,24 @@ def test_lora(): pass
     done.assert_outcomes(skipped=2)
     assert "int8 needs bitsandbytes, which is not installed" in done.cases[0]["reason"]
     assert "LoRA needs peft" in done.cases[1]["reason"]
+
+
+def test_an_overflow_of_code_that_has_fused_kernels_is_no_evidence():
+    from transformers import AutoConfig
+
+    from pytest_fitcheck import Workload, check
+
+    config = AutoConfig.for_model(
+        "mamba2", hidden_size=768, num_heads=24, n_groups=1, num_hidden_layers=2
+    )
+    workload = Workload(config, mode="train", batch_size=32, seq_len=2048, heal=False)
+    decision = check(workload, target="t4", probe="simulate")
+    assert decision.verdict == "unknown"
+    assert "may fit with causal_conv1d or mamba_ssm" in decision.reason
+    assert check(workload, target="t4", probe="simulate", memory="200MiB").verdict == "too_big"
+
+
+def test_a_v100_lane_is_told_which_build_it_needs(run, tiny):
+    source = f"import pytest\n@pytest.mark.fits({tiny!r})\ndef test_it(): pass"
+    done = run("--fitcheck-plan", "--fitcheck-target=v100-16gb,t4", source=source)
+    assert ["CUDA 12.6 build" in str(case["notes"]) for case in done.cases] == [True, False]

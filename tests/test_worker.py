@@ -95,3 +95,19 @@ def test_it(batch_size, compiles): pass
     assert run(source=source).verdicts == ["fits"] * 4
     first, *later = Path("pids").read_text().split()
     assert (len(later), len(set(later)), first in later) == (3, 1, False)
+
+
+def test_the_ram_guard_counts_the_workers_children(run, monkeypatch):
+    monkeypatch.setattr("pytest_fitcheck._profiles.host.ram", lambda *args: (8 << 30, 512 << 20))
+    source = """
+import pytest, subprocess, sys
+
+def greedy():
+    subprocess.run([sys.executable, "-c", "import time; held = b'x' * (400 << 20); time.sleep(20)"])
+
+@pytest.mark.fits(model=greedy)
+def test_it(): pass
+"""
+    assert (
+        "stopped before it used up the 256.0 MiB of free RAM" in run(source=source).case["reason"]
+    )

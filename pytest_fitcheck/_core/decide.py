@@ -7,7 +7,7 @@ import json
 from .decision import Decision, Verdict, figures
 from .device import Target
 from .ladder import Ladder, Limits, Probe
-from .permissions import EVERYTHING, Permissions, leave_for, safe_fields
+from .permissions import EVERYTHING, SAFE, Permissions, leave_for, safe_fields
 from .result import DECLARED, RECORDED, Memory, Outcome, Result, origin
 from .trial import Trial, make_trial
 from .units import format_apart, format_size
@@ -70,7 +70,7 @@ def decide(
     notes = list(final.result.notes)
     if arithmetic(effective) == "bf16" and target.device.bf16 == "emulated":
         notes.append(f"{target.device.short_name} emulates bf16, which is slow")
-    if workload.step and effective.batch_size != workload.batch_size:
+    if workload.step and effective.batch_size != workload.batch_size and leave.heal != "safe":
         notes.append("a smaller batch changes a loss that compares rows, as a contrastive one does")
     # The chosen setting goes last, so that the list reads from the request to the answer.
     trials = [trial for trial in ladder.trials if trial is not healed]
@@ -138,8 +138,14 @@ def _remedy(needed: list[str], first: Trial, leave: Permissions) -> str:
     if stuck := [name for name in needed if name not in leave.reachable]:
         if leave.takes_fit:
             return f", but {stuck[0]} is a parameter with a scope wider than the function"
-        if leave.heal == "safe" and safe_fields(first.workload, model).issuperset(needed):
+        may_be_safe = leave.heal == "safe" and safe_fields(first.workload, model).issuperset(needed)
+        if may_be_safe and not leave.unsafe().keys() & needed:
             return " if the test takes the fit fixture"
         return f" with heal={json.dumps(needed)} and the fit fixture"
-    norms = model and model.has_batch_norm and "batch_size" in needed and training(first.workload)
-    return f" with heal={json.dumps(needed)}" + (" (batch norm makes it unsafe)" if norms else "")
+    remedy = f" with heal={json.dumps(needed)}"
+    if leave.heal != "safe" or not training(first.workload) or not SAFE.issuperset(needed):
+        return remedy
+    if model and model.has_batch_norm:
+        return f"{remedy} (batch norm makes it unsafe)"
+    cause = next(filter(None, map(leave.unsafe().get, needed)), None)
+    return f"{remedy} (not known to be safe: {cause})" if cause else remedy

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from .device import Target
 from .errors import FitcheckError, Unsupported
 from .result import DECLARED, RECORDED, Memory, Outcome, Result
@@ -11,7 +13,7 @@ from .workload import Workload
 def declared_result(workload: Workload, target: Target, recorded: int | None) -> Result:
     need, source, capacity = workload.memory, DECLARED, target.capacity_bytes
     if need is None and workload.model is None and recorded is not None:
-        need, source = recorded + target.device.context_bytes, RECORDED
+        need, source = recorded, RECORDED
     if need is None:
         if workload.device == "any" and not workload.exclusive:
             message = (
@@ -25,6 +27,30 @@ def declared_result(workload: Workload, target: Target, recorded: int | None) ->
     memory = Memory(source=source, required_bytes=need)
     return Result(
         outcome=Outcome.OK if need <= capacity else Outcome.OOM, source=source, memory=memory
+    )
+
+
+def with_stated_need(
+    result: Result, workload: Workload, target: Target, recorded: int | None
+) -> Result:
+    """Return a dry run's result, with the declared or the recorded need if that is larger."""
+    need, source = max((workload.memory or 0, DECLARED), (recorded or 0, RECORDED))
+    if result.memory is None or need <= result.memory.required_bytes:
+        return result
+    memory = dataclasses.replace(
+        result.memory, source=source, engine=None, required_bytes=need, at_least=False
+    )
+    if result.outcome is Outcome.OOM:  # the dry run's own overflow can still be healed
+        return dataclasses.replace(result, memory=memory)
+    if result.outcome is not Outcome.OK:
+        return result
+    fits = target.capacity_bytes is None or need <= target.capacity_bytes
+    return dataclasses.replace(
+        result,
+        outcome=Outcome.OK if fits else Outcome.OOM,
+        memory=memory if source == RECORDED else Memory(source=source, required_bytes=need),
+        source=source,
+        engine=None,
     )
 
 

@@ -86,13 +86,15 @@ class Hardware:
     """This machine, as ``fit_hardware`` and ``profile_hardware()`` give it."""
 
     accelerators: tuple[Device, ...]
-    """Those on which a small allocation and a kernel worked."""
+    """Those on which a small allocation and a kernel worked, and then those that are only busy."""
     cpu: Device
     cpu_cores: int | None
     versions: Mapping[str, str | None]
     """Of torch, transformers, peft and bitsandbytes; ``None`` if it is not installed."""
     unusable: tuple[str, ...] = ()
     """Why each accelerator that is present does not count."""
+    busy: tuple[int, ...] = ()
+    """The index of each accelerator that was full, or that another process had to itself."""
 
     @property
     def device(self) -> Device:

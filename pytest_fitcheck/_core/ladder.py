@@ -18,6 +18,7 @@ from .workload import Workload, arithmetic, changes, training
 Probe = Callable[[Workload], Result]
 
 _SHORTEST = 32  # tokens: a shorter sequence no longer resembles the one that was asked for
+_MAX_REFUSED_BATCHES = 5
 _STRATEGIES = {
     "batch_size": "smaller batch",
     "gradient_checkpointing": "checkpointing",
@@ -92,7 +93,7 @@ class Ladder:
         current = self._repair(self.trials[0])
         if current is not self.trials[0] and self._passes(current):
             return current
-        if current.result.outcome in (Outcome.OK, Outcome.OOM) and self._wants_help(current):
+        if _ran(current) and self._wants_help(current):
             return self._shrink(current)
         return None
 
@@ -125,11 +126,15 @@ class Ladder:
         return {}, frozenset()
 
     def _shrink(self, start: Trial) -> Trial | None:
-        """Take each step as far as it goes until there is room, then take back what can be."""
+        """Apply memory savings in order until the workload fits, then undo those not needed."""
         workload, last = start.workload, start
         taken: list[str] = []
         for fields in self._steps(start):
             name, before = next(iter(fields)), (workload, last, list(taken))
+            if self._leave.heal == "safe" and (
+                self._weights_overflow(last) or name in self._leave.unsafe()
+            ):
+                continue
             workload = workload.replace(**fields)
             if name != "precision":
                 taken.append(name)
@@ -138,15 +143,29 @@ class Ladder:
             if not self._may_continue():
                 break
             last = self._try(workload, _STRATEGIES[name])
+            if "batch_size" in taken and before[1] is start:  # no smaller batch has run yet
+                last = self._with_enough_rows(last, start)
+                workload = last.workload
             if self._passes(last):
                 for earlier in reversed(taken):
                     last = self._take_back(earlier, last, start, needed=earlier == name)
                 return last
             if last.result.transient:  # a crash or a hang would cost as much again
                 break
-            if last.result.outcome not in (Outcome.OK, Outcome.OOM):
+            if not _ran(last):
                 workload, last, taken = before  # the model cannot take this step, but may the next
         return None
+
+    def _with_enough_rows(self, trial: Trial, start: Trial) -> Trial:
+        """Return the smallest batch that raises no error, since a step may need pairs of rows."""
+        larger = [rows for rows in _batches(start)[:-1] if rows > trial.workload.batch_size]
+        for rows in larger[:_MAX_REFUSED_BATCHES]:
+            failed = trial.result.outcome in (Outcome.INVALID, Outcome.UNKNOWN)
+            if not failed or trial.result.transient or not self._may_continue():
+                break
+            grown = trial.workload.replace(**with_batch(start.workload, rows))
+            trial = self._try(grown, _STRATEGIES["batch_size"])
+        return trial
 
     def _steps(self, start: Trial) -> list[dict[str, Any]]:
         """The allowed ways to use less memory, those that give up least first."""
@@ -194,7 +213,8 @@ class Ladder:
             trial = self._try(at(value), strategy)
             return self._passes(trial), exact_need(trial.result)
 
-        values = _batches(start) if name == "batch_size" else _lengths(original)
+        batches = [rows for rows in _batches(start) if rows >= base.batch_size]
+        values = batches if name == "batch_size" else _lengths(original)
         tried = {value: self._known(at(value)) for value in (values[0], values[-1])}
         needs = {v: need for v, a in tried.items() if a and (need := exact_need(a.result))}
         if not needed and self._may_continue() and measure(values[-1])[0]:
@@ -241,6 +261,10 @@ def _lengths(workload: Workload) -> list[int]:
     while lengths[-1] >= 2 * _SHORTEST:
         lengths.append(lengths[-1] // 2)
     return lengths[::-1]
+
+
+def _ran(trial: Trial) -> bool:
+    return trial.result.outcome in (Outcome.OK, Outcome.OOM)
 
 
 def _resolved(trial: Trial) -> Workload:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .device import Device
 from .errors import InvalidInput
 from .result import MEASURED, SIMULATED
 
@@ -13,6 +15,31 @@ VERSION = 1
 
 Peaks = dict[str, dict[str, dict[str, int]]]
 """Source, then device, then node id."""
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """The peaks that the lock file had at the start of a run."""
+
+    peaks: Peaks
+
+    def peak(self, nodeid: str, device_kind: str, source: str = MEASURED) -> int | None:
+        return self.peaks[source].get(device_kind, {}).get(nodeid)
+
+    def need(self, nodeid: str, device_kind: str, device: Device) -> int | None:
+        """Return the test's peak on this kind of device, with the device's context."""
+        peak = self.peak(nodeid, device_kind)
+        return None if peak is None else peak + device.context_bytes
+
+    def likely_need(self, nodeid: str, device_kind: str, device: Device) -> int | None:
+        """Return the need on this kind of card, or else by the largest peak on any other.
+
+        Another card's peak can choose a lane, but is no evidence for a skip.
+        """
+        kinds = [kind for kind in self.peaks[MEASURED] if kind != "cpu" and device.kind != "cpu"]
+        others = filter(None, (self.need(nodeid, kind, device) for kind in kinds))
+        own = self.need(nodeid, device_kind, device)
+        return max(others, default=None) if own is None else own
 
 
 def read_peaks(path: Path) -> Peaks:

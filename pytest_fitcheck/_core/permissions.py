@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from .fields import HEALABLE
@@ -10,7 +10,7 @@ from .result import ModelProfile
 from .workload import Workload, training
 
 _EVERY_FIELD = frozenset(HEALABLE)
-_SAFE = frozenset({"batch_size", "gradient_checkpointing"})
+SAFE = frozenset({"batch_size", "gradient_checkpointing"})
 # Fields that change along with another, and need no leave of their own.
 _FOLLOWS = {"grad_accum": "batch_size", "compute_dtype": "precision"}
 
@@ -25,6 +25,8 @@ class Permissions:
     """The fields whose new value would get to the test."""
     blocked: str = ""
     """Why nothing is healed whatever the mark says, if that is so."""
+    unsafe: Callable[[], Mapping[str, str]] = dict
+    """Returns why changing each of some safe fields is not safe here. It may cost a dry run."""
 
     def named(self) -> frozenset[str]:
         """The fields that the mark lists by name."""
@@ -46,10 +48,11 @@ EVERYTHING = Permissions(HEALABLE)
 
 
 def safe_fields(workload: Workload, model: ModelProfile | None) -> frozenset[str]:
-    """The fields that can change without changing what the test computes."""
-    if not training(workload):
-        return frozenset()
-    return _SAFE - {"batch_size"} if model and model.has_batch_norm else _SAFE
+    """Return the fields whose change may keep what the test computes. A safety check confirms it.
+
+    Batch norm's statistics change with a split batch, and a checkpoint updates them twice.
+    """
+    return SAFE if training(workload) and not (model and model.has_batch_norm) else frozenset()
 
 
 def leave_for(fields: Iterable[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ _NOT_PROJECT = (
 )
 
 
+@functools.lru_cache(maxsize=8192)
 def is_project_file(path: str) -> bool:
     """Editable installs count as the project: their code changes while their version stays."""
     absolute = os.path.isabs(path)  # noqa: PTH117

@@ -108,6 +108,10 @@ class Result:
     """For ``unknown``: ``meta`` stopped at code that it would trace otherwise than a card runs."""
     undecided: bool = False
     """For ``unknown``: it fits with some tensor values and not with others."""
+    unsafe: Mapping[str, str] = field(default_factory=dict)
+    """From a safety check: why changing each of these fields may change what is computed."""
+    fused_by: str | None = None
+    """The packages whose fused kernels a card may use, where this run took torch's own code."""
     cached: bool = False
 
     @classmethod

@@ -60,6 +60,18 @@ def require_support(workload: Workload, target: Target, versions: Mapping[str, s
         raise Unsupported(f"flash_attention_2 {cause}", fix={"attention": "sdpa"})
 
 
+def build_notes(target: Target) -> list[str]:
+    """Return a note if usual builds of torch run no kernel on a card that is not here.
+
+    See ``PYTORCH_RELEASES_CODE_CC`` in ``torch/cuda/__init__.py``.
+    """
+    capability = target.device.compute_capability
+    if target.local or capability is None or capability >= (7, 5):
+        return []
+    name = target.device.short_name
+    return [f"{name} needs a CUDA 12.6 build of torch; builds for CUDA 13 have no kernels for it"]
+
+
 def without_bf16(workload: Workload) -> dict[str, str]:
     """The change that moves a workload's bf16 arithmetic to fp16."""
     if workload.precision in QUANTIZED:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +11,9 @@ from torch import nn
 
 from .._core.errors import InvalidInput, Undecidable
 from .._core.fields import FOUR_BIT, MIXED, QUANTIZED, TORCH_DTYPES, precision_name
-from .._core.result import ModelProfile
+from .._core.result import DEVICE, ModelProfile
 from .._core.support import default_compute_dtype
+from .._core.units import GIB
 from .._core.workload import (
     DEFAULT_SEQ_LEN,
     Workload,
@@ -33,15 +33,18 @@ from .model_profile import (
     checkpointing_switch,
     config_of,
     count_trainable,
+    fused_kernel_packages,
     profile_modules,
     unwrapped,
 )
 from .precision import autocast_forward, keep_in_fp32, torch_dtype, weight_dtype
+from .pretrained import hub_kernels_asked_for, load_pretrained
 from .quantize import quantization_config, quantize
 from .site import Site
 from .tasks import model_class, offered_classes
 
 _BITSANDBYTES_MARKS = ("is_loaded_in_4bit", "is_loaded_in_8bit")
+_BUILT_IN_RAM = 2 * GIB
 
 
 class Builder:
@@ -53,6 +56,8 @@ class Builder:
         self.profile: ModelProfile | None = None
         self.config: Any = None
         self.notes: list[str] = []
+        self.fused_by: str | None = None
+        """The packages whose kernels a card may use where a simulation takes torch's own code."""
         self._requested = workload
         self._site = site
         self._stored: dict[str, Any] = {}
@@ -88,14 +93,26 @@ class Builder:
             self._default(lora_targets=found if isinstance(found, str) else sorted(found))
 
         if pretrained and isinstance(workload.model, str):
-            model = self._pretrained(type(model), site)
+            model = self._pretrained(model, site)
         elif self._needs_quantizing(model):
+            model = self._initialised(model, site)
             quantize(model, self._quantization(), site, stored=bool(self._stored))
         else:
-            if not callable(workload.model):
+            model = self._initialised(model, site)
+            if not callable(workload.model) and any(p.is_meta for p in model.parameters()):
                 site.fill(model)
             site.place(model)
 
+        if self._site.engine != DEVICE and self._site.hardware.kind != "cpu":
+            self.fused_by = " or ".join(fused_kernel_packages(model)) or None
+        if self.fused_by:
+            self.notes.append(
+                f"the figures are for plain torch code; with {self.fused_by} it needs less"
+            )
+        if hub_kernels_asked_for() and self.config is not None and site.hardware.kind != "cpu":
+            self.notes.append(
+                "the test may load kernels from the Hub, which the dry run leaves out"
+            )
         if self._quantized and any(
             p.dim() == 3 and "experts" in n for n, p in model.named_parameters()
         ):
@@ -103,7 +120,7 @@ class Builder:
         if training(workload) and self._quantized:
             adapters.prepare_for_kbit_training(model)
         if training(workload) and workload.gradient_checkpointing:
-            _enable_checkpointing(model)
+            enable_checkpointing(model)
         if workload.precision in MIXED:
             autocast_forward(model, self._site.autocast_type, torch_dtype(workload.precision[:4]))
         if lora:
@@ -139,7 +156,10 @@ class Builder:
         own = own_precision(config)
         self._stored = stored_quantization(config)
         if cls.config_class is type(text_config(config)):  # the language model of a larger one
-            self.config = config = text_config(config)
+            whole, config = config, text_config(config)
+            self.config = config
+            if stored := getattr(whole, "quantization_config", None):  # as auto_factory.py does
+                config.quantization_config = stored
         self._default(task=task)
         self._default_precision(own)
         if task == "causal-lm" and getattr(config, "is_decoder", None) is False:
@@ -188,25 +208,32 @@ class Builder:
             return transformers.BitsAndBytesConfig.from_dict(self._stored)
         return quantization_config(self.workload)
 
-    def _pretrained(self, cls: Any, site: Site) -> nn.Module:
-        workload = self.workload
-        options = {"dtype": weight_dtype(workload), "use_safetensors": True, "config": self.config}
+    def _pretrained(self, model: nn.Module, site: Site) -> nn.Module:
+        workload, quantized = self.workload, bool(self._stored or self._quantized)
+        options = {"dtype": weight_dtype(workload), "config": self.config}
         if workload.attention:
             options["attn_implementation"] = workload.attention
-        if self._stored or self._quantized:
-            options["device_map"] = {"": self._site.hardware.torch_device}
         if self._quantized and not self._stored:
             options["quantization_config"] = quantization_config(workload)
-        path = Path(workload.model).expanduser()
-        source = str(path.parent if path.is_file() else path) if path.exists() else workload.model
-        if path.exists() and not any(Path(source).glob("*.safetensors")):
-            raise FileNotFoundError(
-                f'{source} has no safetensors weights; load(weights="random") does without them'
-            )
-        model: nn.Module = cls.from_pretrained(source, **options)
-        if "device_map" not in options:
-            site.place(model)
-        return model
+        assert self.profile is not None
+        converts = quantized or weight_dtype(workload) != torch_dtype(self.profile.precision)
+        return load_pretrained(
+            model, workload.model, site, quantized=quantized, converts=converts, **options
+        )
+
+    def _initialised(self, model: nn.Module, site: Site) -> nn.Module:
+        """Return the outline of a config, or the model itself as transformers initialises it.
+
+        A large model stays an outline, so that its weights can be made on the device.
+        """
+        size = sum(parameter.nbytes for parameter in model.parameters())
+        if callable(self.workload.model) or site.engine != DEVICE or size > _BUILT_IN_RAM:
+            return model
+        if site.tracker and not self._quantized:
+            site.tracker.expect(size)
+        dtype, attention = weight_dtype(self.workload), self.workload.attention
+        with site.untracked():
+            return _construct(type(model), self.config, dtype, attention)
 
     def _longest_prompt(self, limit: int) -> int:
         """The last generated token is never fed back, so it needs no position."""
@@ -246,13 +273,17 @@ def outline(
     cls: Any, config: Any, dtype: torch.dtype, attention: str | None, site: Site
 ) -> nn.Module:
     """A transformers model with placeholders, in the dtypes that ``from_pretrained`` would give."""
-    options = {"attn_implementation": attention} if attention else {}
     with site.outline():
-        model: nn.Module = cls._from_config(config, dtype=dtype, **options)
-        # PreTrainedModel._get_dtype_plan
-        keep_in_fp32(model, getattr(model, "_keep_in_fp32_modules_strict", None))
-        if dtype == torch.float16:
-            keep_in_fp32(model, getattr(model, "_keep_in_fp32_modules", None))
+        return _construct(cls, config, dtype, attention)
+
+
+def _construct(cls: Any, config: Any, dtype: torch.dtype, attention: str | None) -> nn.Module:
+    options = {"attn_implementation": attention} if attention else {}
+    model: nn.Module = cls._from_config(config, dtype=dtype, **options)
+    # PreTrainedModel._get_dtype_plan
+    keep_in_fp32(model, getattr(model, "_keep_in_fp32_modules_strict", None))
+    if dtype == torch.float16:
+        keep_in_fp32(model, getattr(model, "_keep_in_fp32_modules", None))
     return model
 
 
@@ -265,7 +296,7 @@ def _task_of(model: nn.Module, config: Any) -> str | None:
     return next((t for t, names in offered_classes(config).items() if classes & set(names)), None)
 
 
-def _enable_checkpointing(model: nn.Module) -> None:
+def enable_checkpointing(model: nn.Module) -> None:
     switch = checkpointing_switch(model)
     if config_of(model) is None:
         switch()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +117,9 @@ def _read(model: str, file: Path) -> Any:
             )
         raise Undecidable(f"transformers {transformers.__version__} has no model type {kind!r}")
     try:
-        config = transformers.AutoConfig.from_pretrained(str(file), trust_remote_code=False)
+        with tempfile.TemporaryDirectory() as folder:  # transformers refuses a byte-order mark
+            Path(folder, "config.json").write_text(json.dumps(values), encoding="ascii")
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except ImportError:
         raise
     except Exception as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import gc
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from .._core.device import Device
 from .._core.replay import replay
 from .._core.result import Memory, source_of
 from .._core.trace import CATEGORIES
-from .._core.units import GIB, MIB
+from .._core.units import GIB, MIB, format_size, parse_size
 from . import private
 from .history import History
 from .libraries import drop_quantization_tables
@@ -20,12 +21,27 @@ from .releases import installed_runtime
 
 _IDLE = 64 * MIB  # what a display server or a monitor holds on an otherwise idle card
 _CONTEXT_GROWTH = GIB  # a context grows as kernels load (stas00/ml-engineering, debug/pytorch.md)
+_ASKED_FOR = re.compile(r"Tried to allocate ([\d.]+ [KMG]iB)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Others:
+    """What else holds a card's memory as a dry run starts."""
+
+    strangers_bytes: int | None = None
+    own_bytes: int = 0
+    """The contexts of this run's other processes."""
+    free_ram: int | None = None
+    """For a card whose memory is the system's RAM: all that the dry run may take."""
 
 
 class Counters:
     """A device's own allocator: its cap and its peak counters."""
 
-    def __init__(self, backend: Any, device: Device, capacity: int | None) -> None:
+    def __init__(
+        self, backend: Any, device: Device, capacity: int | None, others: Others | None = None
+    ) -> None:
+        self._others = others or Others()
         self.device = device
         self.capacity = capacity
         self._backend = backend
@@ -47,7 +63,8 @@ class Counters:
         self._backend.set_device(self.device.index or 0)
         self.clear()
         total = self.device.total_bytes
-        share = self._limit / total if self._limit is not None and total else 1.0
+        limits = [size for size in (self._limit, self._others.free_ram) if size is not None]
+        share = min(limits) / total if limits and total else 1.0
         self._backend.set_per_process_memory_fraction(min(share, 1.0))
         self._backend.reset_peak_memory_stats()
         self._need, self._history = 0, History(self._backend)
@@ -80,16 +97,28 @@ class Counters:
             peak_reserved_bytes=reserved,
         )
 
-    def crowded(self, others: int | None) -> bool:
-        """Whether other processes may be why memory ran out, rather than the capacity."""
+    def doubt(self, error: BaseException) -> str | None:
+        """Return why running out of memory says nothing of the capacity, or ``None`` if it does."""
+        shared = "it ran out of memory on a card that other processes were using"
         try:
             free, total = self._backend.mem_get_info()
         except RuntimeError:
-            return True
-        outside = total - free - self._backend.memory_reserved()
-        if self._limit is not None and self._limit + outside <= total:
-            return False  # all that the cap allows was there to be had
-        return (others or 0) > _IDLE or outside > self.device.context_bytes + _CONTEXT_GROWTH
+            return shared
+        asked = _ASKED_FOR.search(str(error))
+        size, reserved = parse_size(asked[1]) if asked else 0, self._backend.memory_reserved()
+        if self._limit is None:
+            return shared
+        if reserved + size > self._limit:
+            return None  # it would not have fitted on an empty card
+        if self._others.free_ram is not None:
+            free_ram = format_size(self._others.free_ram)
+            return f"the card shares the system's RAM, of which only {free_ram} is free just now"
+        outside = total - free - reserved
+        if self._limit + outside <= total:
+            return None  # all that the cap allows was there to be had
+        late = outside - self._others.own_bytes - self.device.context_bytes - _CONTEXT_GROWTH
+        strangers = max(self._others.strangers_bytes or 0, late)
+        return shared if strangers > _IDLE and size <= free + strangers else None
 
     def _peaks(self) -> tuple[int, int, int]:
         """Allocated, reserved, and what could not have been given back under pressure."""

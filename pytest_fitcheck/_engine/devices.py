@@ -4,36 +4,70 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import psutil
 import torch
 
 from .._core.device import Device, nvidia_bf16
+from .._core.error_kinds import ErrorKind, classify_error
 from .._core.errors import one_line
+from . import private
 
 _T = TypeVar("_T")
+_TAKEN = re.compile("busy or unavailable|device (is )?already in use")
 
 
 def inspect_devices() -> dict[str, Any]:
-    """Each accelerator that passes an allocation and a kernel, and why the others do not."""
+    """Return the accelerators that work, those that are only busy, and why the others fail."""
     kind, count = _backend()
-    devices, unusable = [], []
+    found: dict[str, list[object]] = {"devices": [], "busy": [], "unusable": []}
     for index in range(count):
         try:
-            devices.append(dataclasses.asdict(_prove(kind, index)))
+            device, is_busy = _try(kind, index)
         except Exception as error:
-            unusable.append(f"{kind}:{index}: {one_line(error, 160)}")
-    return {"devices": devices, "unusable": unusable}
+            found["unusable"].append(f"{kind}:{index}: {one_line(error, 160)}")
+        else:
+            found["busy" if is_busy else "devices"].append(dataclasses.asdict(device))
+    return found
 
 
 def local_device(wanted: object) -> Device:
-    """Where a test runs when nothing was checked: the first accelerator that works, or the CPU."""
+    """Return the first accelerator that works, or else a busy one, or else the CPU."""
     kind, count = ("cpu", 0) if wanted == "cpu" else _backend()
+    fallback = None
     for index in range(count):
         with contextlib.suppress(RuntimeError):
-            return _prove(kind, index)
-    return Device(kind="cpu", name="CPU", total_bytes=None)
+            device, is_busy = _try(kind, index)
+            if not is_busy:
+                return device
+            fallback = fallback or device
+    return fallback or Device(kind="cpu", name="CPU", total_bytes=None)
+
+
+@contextlib.contextmanager
+def current_card(card: Device) -> Iterator[None]:
+    """Make a card current from when CUDA starts, if it does, and then restore the earlier one."""
+    if card.kind == "xpu":
+        with torch.xpu.device(card.index) if card.index else contextlib.nullcontext():
+            yield
+        return
+    earlier: list[int] = []
+    wanted = [card.index or 0]
+    private.once_cuda_starts(lambda: earlier.extend(map(private.exchange_card, wanted)))
+    try:
+        yield
+    finally:
+        wanted.clear()
+        for index in earlier:
+            private.exchange_card(index)
+
+
+def shares_ram(device_index: int) -> bool:
+    """Return whether a CUDA or ROCm card's memory is the system's RAM, as on a GB10."""
+    return bool(getattr(torch.cuda.get_device_properties(device_index), "is_integrated", False))
 
 
 def device_of_rank(device: Device) -> Device:
@@ -46,11 +80,19 @@ def device_of_rank(device: Device) -> Device:
     return dataclasses.replace(device, index=index)
 
 
-def _prove(kind: str, index: int) -> Device:
+def _try(kind: str, index: int) -> tuple[Device, bool]:
+    """Run a kernel on a device, and return the device and whether it is busy. Raise if it fails."""
     device = _describe(kind, index)
-    if torch.ones(8, device=device.torch_device).mul(2).sum().item() != 16:
+    try:
+        total = torch.ones(8, device=device.torch_device).mul(2).sum().item()
+    except RuntimeError as error:
+        # CUDA refuses a context on a full card, and on one that another process has to itself.
+        if classify_error(error) is ErrorKind.OOM or _TAKEN.search(str(error)):
+            return device, True
+        raise
+    if total != 16:
         raise RuntimeError("a kernel gave a wrong result")
-    return device
+    return device, False
 
 
 def _describe(kind: str, index: int) -> Device:
@@ -66,11 +108,14 @@ def _describe(kind: str, index: int) -> Device:
     capability = (properties.major, properties.minor) if kind == "cuda" else None
     converts = getattr(properties, "has_bfloat16_conversions", True)
     uuid = getattr(properties, "uuid", None)
+    free = _or_none(lambda: backend.mem_get_info(index)[0])
+    if kind != "xpu" and shares_ram(index):  # CUDA counts the page cache as used
+        free = min(psutil.virtual_memory().available, properties.total_memory)
     return Device(
         kind=kind,
         name=properties.name,
         total_bytes=properties.total_memory or None,
-        free_bytes=_or_none(lambda: backend.mem_get_info(index)[0]),
+        free_bytes=free,
         compute_capability=capability,
         bf16=nvidia_bf16(capability) if capability else "native" if converts else "emulated",
         architecture=properties.gcnArchName.partition(":")[0] if kind == "rocm" else None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +22,14 @@ from .site import Site
 _SIMPLER_ATTENTION = {"flash_attention_2": "sdpa", "sdpa": "eager"}
 # Raised by the user's own line, these do not depend on where tensors live.
 _PLAIN_MISTAKES = (NameError, AttributeError, KeyError, ImportError, ZeroDivisionError, TypeError)
+# A full card, a driver or the network causes these as often as the program does.
+_LIBRARY_FAULT = re.compile(
+    r"\b(CU|HIP|ROC)[A-Z]+_STATUS_|\bCUFFT_[A-Z]|miopenStatus"
+    r"|\b(NCCL|RCCL|cuDNN|cuFFT|cusolver) error"
+    r"|\bnccl[A-Z]\w+Error|\b(CUDA|HIP|CUDA driver) error: (?!device-side)|Triton Error \["
+    r"|unable to find (an engine|a valid cuDNN)|cublasLt ran into|Connection (closed|reset) by",
+    re.IGNORECASE,
+)
 
 
 class BadIndex(IndexError):
@@ -42,6 +51,12 @@ class Diagnosis:
         if kind is ErrorKind.MODEL_UNAVAILABLE:
             known = isinstance(workload.model, str) and not Path(workload.model).exists()
             message = hub_trouble(workload.model, error) if known else one_line(error)
+            return self._result(Outcome.UNKNOWN, message=message, transient=True)
+
+        if kind is ErrorKind.OTHER and any(
+            _LIBRARY_FAULT.search(str(link)) for link in causes(error)
+        ):
+            message = f"a library of the card failed, maybe for lack of memory: {one_line(error)}"
             return self._result(Outcome.UNKNOWN, message=message, transient=True)
 
         frames = traceback.extract_tb(error.__traceback__)

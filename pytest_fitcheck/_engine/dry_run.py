@@ -91,6 +91,7 @@ class DryRun:
             engine=self.site.engine,
             defaults=self.builder.defaults,
             model=self.builder.profile,
+            fused_by=self.builder.fused_by,
             notes=tuple(dict.fromkeys(notes)),
             **fields,
         )

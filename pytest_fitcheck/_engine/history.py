@@ -81,8 +81,11 @@ class History:
                 trace.events.append(live.pop(address))
             elif action in ("segment_free", "segment_unmap"):
                 trace.events.append(Allocation(0, *doing, EMPTY_CACHE))
-        for allocation in live.values():  # what a layer made and never freed is a workspace
-            if allocation.category == ACTIVATIONS and allocation.module != "(step)":
+        for allocation in live.values():
+            if count == self._loaded:  # the steps allocated nothing
+                allocation.category = WEIGHTS
+            # What a layer made and never freed is a workspace.
+            elif allocation.category == ACTIVATIONS and allocation.module != "(step)":
                 allocation.category = TEMPORARIES
         _name_backward_modules(trace)
         return trace

@@ -31,6 +31,19 @@ class InputSpec:
         self.main = str(getattr(inner, "main_input_name", "input_ids"))
         self.arguments = set(inspect.signature(inner.forward).parameters)
         self.name = type(inner).__name__
+        self.shifts_labels = _shifts_labels(inner)
+
+
+def _shifts_labels(model: nn.Module) -> bool:
+    """Return false for a decoder, such as BART's, that takes its labels shifted already.
+
+    transformers has no setting that says so, but only those make their own loss with no shift.
+    """
+    code = getattr(inspect.unwrap(type(model).forward), "__code__", None)
+    if code is None or not type(model).__module__.startswith("transformers."):
+        return True
+    names = " ".join((*code.co_names, *code.co_varnames))
+    return "CrossEntropyLoss" not in names or "shift" in names or "loss_function" in names
 
 
 def make_batch(workload: Workload, spec: InputSpec | None, device: torch.device) -> Any:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import weakref
+import ctypes
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Protocol
 from unittest import mock
 
 import torch
 
+from .._core.errors import Unsupported
+from .._core.native import built_once, compile_c, find_compiler
 from . import private
-from .operators import tensors_in
-
-_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 class Meter(Protocol):
@@ -33,72 +32,44 @@ class Meter(Protocol):
 
 
 def meter_for(device_type: str, context_bytes: int) -> Meter:
+    """Return a device's meter. Raise ``Unsupported`` with the cause if it has none."""
     if device_type in ("cuda", "xpu"):
         return CounterMeter(getattr(torch, device_type), device_type, context_bytes)
-    return TensorMeter(device_type)
+    if device_type != "cpu":
+        raise Unsupported(f"{device_type} has no peak counter")
+    return CpuMeter()
 
 
-class TensorMeter(private.PassiveMode):
-    """For devices with no counters: the storages that operators return, in this thread."""
+class CpuMeter:
+    """Reads ``cpu_counter.c``. A dispatch mode would change results, and what profilers see."""
 
-    def __init__(self, device_type: str) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._device_type = device_type
-        self._storages: dict[int, weakref.ref[Any]] = {}
-        self._live = self._base = self._peak = 0
+    def __init__(self) -> None:
+        source, compiler = Path(__file__).with_name("cpu_counter.c"), find_compiler()
+        options = ("-O2", "-shared", "-pthread", str(source), "-ldl", "-o", "counter.so")
+        folder = built_once(
+            "cpu-counter", [source], lambda draft: compile_c(compiler, draft, *options)
+        )
+        library = ctypes.CDLL(str(folder / "counter.so"))
+        if not library.start_counting():
+            raise Unsupported("this build of torch gives no way to count its allocations")
+        self._live = ctypes.c_int64.in_dll(library, "live_bytes")
+        self._peak = ctypes.c_int64.in_dll(library, "peak_bytes")
+        self._base = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            result = func(*args, **(kwargs or {}))
-        except RuntimeError:
-            # torch hands a mode its wrapped numbers bare, as while tracing, and then refuses them.
-            wanted = (str(argument.type) for argument in private.schema(func).arguments)
-            wrapped = [
-                _wrapped(value) if kind == "Tensor" else value
-                for value, kind in zip(args, wanted, strict=False)
-            ]
-            if all(new is old for new, old in zip(wrapped, args, strict=True)):
-                raise
-            result = func(*wrapped, **(kwargs or {}))
-        for tensor in filter(self._counts, tensors_in(result)):
-            key = private.storage_id(tensor)
-            if key in self._storages:
-                continue
-            given = (private.storage_id(t) for t in tensors_in(args) if self._counts(t))
-            if func is torch.ops.aten.lift_fresh.default or key not in given:
-                storage = tensor.untyped_storage()
-                released = functools.partial(self._released, key, storage.nbytes())
-                self._storages[key] = weakref.ref(storage, released)
-                self._live += storage.nbytes()
-                self._peak = max(self._peak, self._live)
-        return result
-
-    def running(self) -> contextlib.AbstractContextManager[Any]:
-        return self
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def restart(self) -> None:
-        self._base = self._peak = self._live
+        self._base = self._peak.value = self.live()
 
     def peak(self) -> int:
-        return self._peak - self._base
+        return self._peak.value - self._base
 
     def live(self) -> int:
-        return self._live
+        return self._live.value
 
     def resident(self) -> dict[int, int]:
-        return {0: self._live}
-
-    def _counts(self, tensor: torch.Tensor) -> bool:
-        plain = type(tensor) is torch.Tensor or isinstance(tensor, torch.nn.Parameter)
-        return plain and tensor.device.type == self._device_type and private.has_storage(tensor)
-
-    def _released(self, key: int, size: int, reference: Any) -> None:
-        self._storages.pop(key, None)
-        self._live -= size
-
-
-def _wrapped(value: Any) -> Any:
-    return torch.tensor(value, dtype=_NUMBERS[type(value)]) if type(value) in _NUMBERS else value
+        return {0: self.live()}
 
 
 class CounterMeter:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import re
+import sys
 from typing import Any
 
 import torch
@@ -54,6 +57,22 @@ def profile_modules(
             getattr(model, "supports_gradient_checkpointing", checkpointing_switch(model))
         ),
     )
+
+
+def fused_kernel_packages(model: nn.Module) -> list[str]:
+    """Return the packages whose kernels transformers prefers on a card, if they are installed.
+
+    See ``use_kernel_func_from_hub_with_fallback`` in its ``integrations/hub_kernels.py``.
+    """
+    homes = {type(module).__module__ for module in model.modules()}
+    modelling = (home for home in homes if home.startswith("transformers.models."))
+    return sorted({name for home in modelling for name in _packages_named_in(home)})
+
+
+@functools.cache
+def _packages_named_in(module: str) -> list[str]:
+    source = inspect.getsource(sys.modules[module])
+    return re.findall(r"(?:from |\")(mamba_ssm|causal_conv1d|fla)\b[. \"]", source)
 
 
 def config_of(model: nn.Module) -> Any:

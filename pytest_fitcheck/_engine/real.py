@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import dataclasses
 import gc
-from typing import Any
 
 import torch
 
@@ -17,29 +16,26 @@ from .._core.result import DEVICE, Memory, Outcome, Result, source_of
 from .._core.runtime import Runtime
 from .._core.units import format_size
 from .._core.workload import Workload
-from .counters import Counters
+from .counters import Counters, Others
+from .devices import shares_ram
 from .dry_run import DryRun, Observer
 from .numerics import Sentry, locate
-from .operators import OperatorInfo, map_tensors, tensors_in
 from .site import Site
-from .tracker import Tracker
-
-_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+from .tracker import CpuTracker, Tracker
 
 
 def measure(
-    workload: Workload, device: Device, capacity: int | None, free_ram: int, others: int | None
+    workload: Workload, device: Device, capacity: int | None, free_ram: int, others: Others
 ) -> Result:
-    """``others`` is what other processes held on the card beforehand, if that is known."""
+    """Dry-run a workload on a device that is here, and check that its values stay finite."""
     sentry = Sentry()
     try:
         if device.kind in ("cpu", "mps"):  # MPS has no peak counter, and swaps before it fails
             free = free_ram if device.kind == "cpu" else capacity
             result = _tracked(workload, device, capacity, free, sentry.watching)
         else:
-            backend = torch.xpu if device.kind == "xpu" else torch.cuda
-            counters = Counters(backend, device, capacity)
-            result = counted(workload, Site(device), counters, others, sentry.watching)
+            counters = card_counters(device, capacity, free_ram, others)
+            result = counted(workload, Site(device), counters, sentry.watching)
         return (
             _with_numerics(result, workload, device, sentry)
             if result.outcome is Outcome.OK
@@ -72,23 +68,12 @@ def _with_numerics(result: Result, workload: Workload, device: Device, sentry: S
     return dataclasses.replace(result, nonfinite=finding, notes=tuple(notes))
 
 
-class _CpuTracker(Tracker):
-    """A CPU without 16-bit instructions multiplies such matrices some fifty times slower than
-    fp32 ones. Both ways sum in fp32, so the dry run widens the operands within the kernel."""
-
-    def compute(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        dtypes = {tensor.dtype for tensor in tensors_in(args)} if info.name in _PRODUCTS else ()
-        if dtypes in ({torch.float16}, {torch.bfloat16}) and not info.written:
-            return info.operator(*map_tensors(torch.Tensor.float, args), **kwargs).to(args[0].dtype)
-        return info.operator(*args, **kwargs)
-
-
 def _tracked(
     workload: Workload, device: Device, capacity: int | None, free: int | None, observer: Observer
 ) -> Result:
     """Count tensors as operators make them, and refuse the one that would pass the limit."""
     limit = min((size for size in (capacity, free) if size is not None), default=None)
-    tracker = (_CpuTracker if device.kind == "cpu" else Tracker)(
+    tracker = (CpuTracker if device.kind == "cpu" else Tracker)(
         torch.device(device.torch_device).type, limit
     )
     run = DryRun(workload, Site(device, tracker))
@@ -108,9 +93,15 @@ def _tracked(
     return run.result(Outcome.OK if fits else Outcome.OOM, memory=memory)
 
 
-def counted(
-    workload: Workload, site: Site, counters: Counters, others: int | None, observer: Observer
-) -> Result:
+def card_counters(device: Device, capacity: int | None, free_ram: int, others: Others) -> Counters:
+    """Return a card's counters. One that shares the system's RAM gets no more than is free."""
+    if device.kind == "xpu":
+        return Counters(torch.xpu, device, capacity, others)
+    bound = free_ram if shares_ram(device.index or 0) else None
+    return Counters(torch.cuda, device, capacity, dataclasses.replace(others, free_ram=bound))
+
+
+def counted(workload: Workload, site: Site, counters: Counters, observer: Observer) -> Result:
     """Run a workload under a card's own allocator, real or virtual, and read its counters."""
     run = DryRun(workload, site)
     try:
@@ -120,9 +111,9 @@ def counted(
     except BaseException as error:
         if classify_error(error) is not ErrorKind.OOM:
             return run.failure(error)
-        if counters.capacity is None or counters.crowded(others):
-            message = "it ran out of memory on a card that other processes were using"
-            return run.result(Outcome.UNKNOWN, message=message, transient=True)
+        if doubt := counters.doubt(error):
+            return run.result(Outcome.UNKNOWN, message=doubt, transient=True)
+        assert counters.capacity is not None
         return run.result(Outcome.OOM, memory=_more_than(counters.capacity, site.engine))
     return run.result(Outcome.OK, memory=memory)
 

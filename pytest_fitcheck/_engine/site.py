@@ -17,6 +17,7 @@ from .operators import tensors_in
 from .tracker import Tracker
 
 _STANDARD_DEVIATION = 0.02  # transformers' usual initializer_range
+_LARGE = 1 << 20
 
 
 class Site:
@@ -54,14 +55,25 @@ class Site:
 
     @contextlib.contextmanager
     def outline(self) -> Iterator[None]:
-        """Modules built here get empty placeholders for their matrices."""
+        """Give large matrices empty placeholders, and leave the random generator as it was.
+
+        Convolutions and small matrices are made, since many get their values from ``__init__``.
+        """
 
         def to_placeholder(module: nn.Module, name: str, value: Any) -> Any:
             if type(value) is not nn.Parameter or value.is_meta or value.dim() < 2:
                 return None
+            plain = isinstance(module, nn.Linear | nn.Embedding) and name == "weight"
+            if not plain and (
+                value.numel() < _LARGE
+                or hasattr(module, "kernel_size")
+                or name.startswith("original")
+            ):
+                return None
             return nn.Parameter(value.data.to("meta"), value.requires_grad)
 
-        with self.untracked(), register_module_parameter_registration_hook(to_placeholder):
+        placeholders = register_module_parameter_registration_hook(to_placeholder)
+        with placeholders, self.untracked(), torch.random.fork_rng(devices=[]):
             yield
 
     def untracked(self) -> contextlib.AbstractContextManager[Any]:

@@ -13,12 +13,13 @@ _IGNORED = -100
 
 
 def split_batch(
-    batch: Mapping[str, Any], rows: int, *, shifted: bool
+    batch: Mapping[str, Any], rows: int, *, shifted: bool, per_row: str | None = None
 ) -> Iterator[tuple[dict[str, Any], float]]:
     """Parts of at most ``rows`` rows, each with its share of the terms in the mean loss.
 
     ``shifted`` says that the model predicts each label from the tokens before it, so that the
     first of a row never counts. A part with no label is left out, since its mean would be NaN.
+    ``per_row`` is ``mean`` or ``sum`` for a loss, such as CTC, that has one term for each row.
     """
     if not isinstance(batch, Mapping):
         raise InvalidInput(f"split takes a dict of tensors, not a {type(batch).__name__}")
@@ -27,14 +28,15 @@ def split_batch(
     if not total_rows or not {1, total_rows}.issuperset(lengths.values()):
         raise InvalidInput(f"a batch needs values with the same number of rows; found {lengths}")
     labels = batch.get("shift_labels", batch.get("labels"))
-    terms = _terms(labels, shifted and "shift_labels" not in batch) or [1] * total_rows
+    terms = None if per_row else _terms(labels, shifted and "shift_labels" not in batch)
+    terms = terms or _answers(batch) or [1] * total_rows
     total = sum(terms)
     if not total:
         raise InvalidInput("the batch has no label to learn from")
     for start in range(0, total_rows, rows):
         span = slice(start, start + rows)
         if count := sum(terms[span]):
-            yield _part(batch, span, total_rows), count / total
+            yield _part(batch, span, total_rows), 1.0 if per_row == "sum" else count / total
 
 
 def _terms(labels: Any, shifted: bool) -> list[int] | None:
@@ -45,6 +47,15 @@ def _terms(labels: Any, shifted: bool) -> list[int] | None:
     if rows[0].is_floating_point():
         return None
     return [int(((row[1:] if shifted and row.dim() else row) != _IGNORED).sum()) for row in rows]
+
+
+def _answers(batch: Mapping[str, Any]) -> list[int] | None:
+    """Return how many ends of each row's answer lie within it. The loss ignores the others."""
+    if not {"start_positions", "end_positions", "input_ids"} <= batch.keys():
+        return None
+    ends = torch.stack([torch.as_tensor(batch[f"{end}_positions"]) for end in ("start", "end")])
+    counts: list[int] = (ends.flatten(1) < len(batch["input_ids"][0])).sum(0).tolist()
+    return counts
 
 
 def _lengths(batch: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, int]]:

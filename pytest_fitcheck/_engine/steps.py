@@ -86,6 +86,17 @@ def run_steps(
                     forward(model, batch)
 
 
+def gradients_of(model: nn.Module, workload: Workload, batch: object) -> torch.Tensor:
+    """Return one step's gradients as a single vector, and leave the weights as they are."""
+    model.zero_grad()
+    optimizer = make_optimizer("sgd", model)
+    with _without(optimizer, "step", "zero_grad"):
+        (_custom_step if workload.step else _training_step)(model, workload, batch, optimizer)
+    learning = (parameter for parameter in model.parameters() if parameter.requires_grad)
+    parts = (torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in learning)
+    return torch.cat([part.flatten() for part in parts]).detach().float()
+
+
 def forward(model: nn.Module, batch: Any, **options: Any) -> Any:
     if isinstance(batch, Mapping):
         return model(**{**options, **batch})

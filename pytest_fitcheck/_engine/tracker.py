@@ -13,12 +13,13 @@ import torch
 from .._core.trace import TEMPORARIES, TENSOR, WEIGHTS, Allocation, Trace
 from . import private
 from .attribution import Attribution
-from .operators import OperatorInfo, info_of, predicted_bytes, tensors_in
+from .operators import OperatorInfo, info_of, map_tensors, predicted_bytes, tensors_in
 
 # With a dispatch mode active, autograd takes these out of place where it would otherwise write
 # into a gradient that nothing else holds: see isTensorSubclassLike in
 # torch/csrc/autograd/input_buffer.cpp and in the backward formulas.
 _OTHERWISE_IN_PLACE = {"add", "scatter_add", "scatter", "index_add"}
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 
 
 class _Storage(weakref.ref):  # type: ignore[type-arg]
@@ -229,3 +230,14 @@ class Tracker(private.DispatchMode):
             self.live_bytes -= allocation.size
         else:
             self.free(allocation)
+
+
+class CpuTracker(Tracker):
+    """A CPU without 16-bit instructions multiplies such matrices some fifty times slower than
+    fp32 ones. Both ways sum in fp32, so the dry run widens the operands within the kernel."""
+
+    def compute(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        dtypes = {tensor.dtype for tensor in tensors_in(args)} if info.name in _PRODUCTS else ()
+        if dtypes in ({torch.float16}, {torch.bfloat16}) and not info.written:
+            return info.operator(*map_tensors(torch.Tensor.float, args), **kwargs).to(args[0].dtype)
+        return info.operator(*args, **kwargs)

@@ -14,7 +14,9 @@ import pytest
 from .._checker import Checker
 from .._core.errors import InvalidInput
 from .._engines import require_virtual_gpu
+from .busy_cards import BusyCardHooks
 from .containment import Containment
+from .current_card import CurrentCardHooks
 from .gatekeeper import Gatekeeper
 from .gauge import Gauge
 from .metering import Metering
@@ -49,7 +51,7 @@ def activate(config: pytest.Config) -> None:
     config.add_cleanup(gauge.stop)
 
     # pytest calls the last of these first, so a test is set up from the bottom of the list.
-    parts: list[Any] = [TimeoutWatcher(), Metering(settings, checker, gauge)]
+    parts: list[Any] = [TimeoutWatcher(), Metering(settings, checker, gauge), CurrentCardHooks()]
     if worker:
         from .._probe.ledger import Ledger
         from .scheduler import Scheduler
@@ -59,6 +61,7 @@ def activate(config: pytest.Config) -> None:
         parts.append(checker.borrower.lender)
     parts += [Gatekeeper(settings, checker), Containment(ledger.holders if worker else list)]
     parts += [Requirement(settings.require, checker)] if settings.require else []
+    parts += [] if worker or settings.plan else [BusyCardHooks(checker, settings.wait, progress)]
     parts += [settings.lane] if settings.lane else []
     parts.append(_Remote(checker) if worker else Reporter(settings, checker))
     parts += [] if worker else [_HostFolder(config)]

@@ -9,9 +9,10 @@ import pytest
 
 from .._checker import Checker
 from .._core import fleet
+from .._core.decision import SKIPS
 from .._core.device import on_virtual_cards
 from .._core.gates import growth
-from .._core.result import MEASURED, SIMULATED, metered_source
+from .._core.result import SIMULATED, metered_source
 from .._report import siblings
 from .._report.run import Run, count
 from .settings import Settings
@@ -73,9 +74,16 @@ class Collector:
         if settings.plan and stopped:
             run.remarks.append(f"not judged: {count(stopped, 'test')} skipped by other marks here")
         if "drift" in settings.gates.fail_on and not (
-            settings.record or any(settings.peaks.values())
+            settings.record or any(settings.recorded.peaks.values())
         ):
             run.remarks.append(f"{settings.lock_path.name} has no peaks to check for drift")
+        faults = dict.fromkeys(
+            test["unmeasured"] for test in tests.values() if "unmeasured" in test
+        )
+        unmeasured = [f"no peak was measured: {fault}" for fault in faults]
+        (
+            run.failures if settings.record or "drift" in settings.gates.fail_on else run.remarks
+        ).extend(unmeasured)
         if on_virtual_cards() and not settings.plan:
             run.remarks.append("these tests ran on a virtual GPU, so none has passed on a card")
         local = self._checker.local_target()
@@ -84,16 +92,22 @@ class Collector:
         return run
 
     def _placement(self, nodeid: str, test: dict[str, Any], cards: list[str]) -> Any:
-        """What ``fleet.assign`` takes. A peak recorded on any card steers an unmarked test."""
-        if "cases" in test or not test.get("status"):
-            return test.get("cases")
-        recorded = self._settings.peaks[MEASURED].items()
-        peak = max((tests.get(nodeid, 0) for kind, tests in recorded if kind != "cpu"), default=0)
-        targets = map(self._checker.named_target, cards if peak else ())
-        roomy = [t for t in targets if peak + t.device.context_bytes <= (t.capacity_bytes or 0)]
-        return (
-            None if peak and not roomy else [{"target": t.label, "verdict": "fits"} for t in roomy]
-        )
+        """Return the cases for ``fleet.assign``, less those that a recorded peak rules out."""
+        if "cases" not in test and not test.get("status"):
+            return None
+        roomy, steered = [], False
+        for target in map(self._checker.named_target, cards):
+            kind = self._checker.kind_of(target.device)
+            need = self._settings.recorded.likely_need(nodeid, kind, target.device)
+            steered |= need is not None
+            roomy += [target.label] if (need or 0) <= (target.capacity_bytes or 0) else []
+        if not steered:
+            return test.get("cases", [])
+        cases = test.get("cases") or [{"target": card, "verdict": "fits"} for card in cards]
+        able = [case for case in cases if case["verdict"] not in SKIPS]
+        # A test that no card is likely to hold still gets its chance on the largest that may.
+        largest = sorted(able, key=lambda case: cards.index(case["target"]))[-1:]
+        return [case for case in able if case["target"] in roomy] or largest or cases
 
     def _cards(self) -> list[str]:
         """The plan's targets, smallest first."""
@@ -106,6 +120,8 @@ class Collector:
     def _note_peaks(self, run: Run, nodeid: str, test: dict[str, Any]) -> list[str]:
         """Put a test's peaks in the run's record, and say how they have drifted."""
         if peak := test.get("peak"):
+            if test.get("outcome") not in ("passed", "xpassed"):  # a subtest or a teardown failed
+                return []
             run.peaks[metered_source()].setdefault(peak["device"], {})[nodeid] = peak["bytes"]
             return list(peak["drift"])
         drift = []
@@ -115,7 +131,7 @@ class Collector:
             if first and first["source"] == SIMULATED and first["peak_allocated_bytes"]:
                 card, size = case["device_kind"], first["peak_allocated_bytes"]
                 run.peaks[SIMULATED].setdefault(card, {})[nodeid] = size
-                before = self._settings.recorded_peak(nodeid, card, SIMULATED)
+                before = self._settings.recorded.peak(nodeid, card, SIMULATED)
                 drift.append(
                     growth(size, before, self._settings.drift_tolerance, f"simulated {card}")
                 )

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Generator
+from types import FrameType
 
 import pytest
 
@@ -15,6 +18,8 @@ from .._core.result import metered_source, origin
 from .._core.units import format_size
 from .._profiles import nvml
 from .state import PEAK, RULING, halt, record_of
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Containment:
@@ -79,10 +84,20 @@ def _sticky_error() -> str | None:
     return None
 
 
+def _may_resume(frame: FrameType) -> bool:
+    """Return whether this may be a suspended generator or task, which clearing would end."""
+    if not frame.f_code.co_flags & _RESUMABLE:
+        return False
+    # From Python 3.11, a frame refers to its code only once its generator has finished with it.
+    return sys.version_info < (3, 11) or not any(r is frame.f_code for r in gc.get_referents(frame))
+
+
 def _drop_locals(error: BaseException) -> None:
     """The report is written, and pytest would keep these frames through the next test's setup."""
     for link in causes(error):
         for frame, _ in traceback.walk_tb(link.__traceback__):
+            if _may_resume(frame):
+                continue
             with contextlib.suppress(RuntimeError):  # it is still running
                 frame.clear()
                 frame.f_locals  # noqa: B018 (reading it refreshes the copy that pytest made)

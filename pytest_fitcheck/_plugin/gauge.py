@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
-import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .._core.device import Device
+from .._core.errors import Unsupported
+from .after_import import when_torch_is_imported
 
 if TYPE_CHECKING:
     from .._engine.meters import Meter
@@ -19,18 +18,16 @@ class Gauge:
     """Until torch is there, every reading is zero."""
 
     def __init__(self, device: Callable[[], Device]) -> None:
+        self.fault: str | None = None
+        """Why nothing can be measured, once that is known."""
         self._device = device
         self._meter: Meter | None = None
         self._running = contextlib.ExitStack()
 
     def start(self) -> None:
         self.stop()
-        if sys.modules.get("torch") is not None:
-            self._begin()
-        else:
-            hook = _AfterImport(self._begin)
-            sys.meta_path.insert(0, hook)
-            self._running.callback(hook.remove)
+        if not self.fault:
+            self._running.enter_context(when_torch_is_imported(self._begin))
 
     def stop(self) -> None:
         self._running.close()
@@ -53,40 +50,10 @@ class Gauge:
 
         device = self._device()
         kind = device.torch_device.partition(":")[0]
-        self._meter = self._meter or meter_for(kind, device.context_bytes)
+        try:
+            self._meter = self._meter or meter_for(kind, device.context_bytes)
+        except Unsupported as error:
+            self.fault = str(error)
+            return
         self._running.enter_context(self._meter.running())
         self._meter.restart()
-
-
-class _AfterImport:
-    """An import hook that calls back once torch has loaded."""
-
-    def __init__(self, callback: Callable[[], None]) -> None:
-        self._callback = callback
-        self._armed = True
-
-    def remove(self) -> None:
-        self._armed = False
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != "torch" or not self._armed:
-            return None
-        self._armed = False
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._armed = True
-        loader: Any = spec and spec.loader
-        if loader is not None:
-            execute = loader.exec_module
-
-            def execute_then_call(module: Any) -> None:
-                del loader.exec_module
-                execute(module)
-                if self._armed:
-                    self._callback()
-
-            loader.exec_module = execute_then_call
-        return spec

@@ -22,10 +22,7 @@ class _CardReader:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> int:
-        try:
-            self.lines = config.getini("fitcheck_cards")
-        except TypeError as error:
-            raise InvalidInput(str(error)) from None
+        self.lines = options.read_card_lines(config)
         return 0
 
 

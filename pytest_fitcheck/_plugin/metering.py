@@ -38,7 +38,7 @@ class Metering:
         self._ended: list[tuple[str, int]] = []
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        """Following tensors on a CPU slows a test, so there it is done only with a reason."""
+        """Start the meter. On a CPU that takes compiled code, so it is done only with a reason."""
         ruling = item.stash.get(RULING, None)
         counted = self._checker.hardware.kind in ("cuda", "rocm", "xpu")
         self._metered = counted or (
@@ -77,11 +77,14 @@ class Metering:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        if call.when == "call" and self._metered:
+        if call.when == "call" and self._metered and not self._gauge.fault:
             item.stash[PEAK] = self._gauge.peak()
         report = yield
         if call.when == "call" and report.passed and self._metered and self._wants_peak(item):
-            record_of(report)["peak"] = self._peak_record(item)
+            if self._gauge.fault:
+                record_of(report)["unmeasured"] = self._gauge.fault
+            else:
+                record_of(report)["peak"] = self._peak_record(item)
         if call.when == "teardown" and (self._metered or self._ended):
             if leaks := self._leaks(item):
                 record_of(report)["leaks"] = leaks
@@ -103,9 +106,8 @@ class Metering:
         )
 
     def _recorded(self, item: pytest.Item) -> int | None:
-        return self._settings.recorded_peak(
-            item.nodeid, self._checker.device_kind, metered_source()
-        )
+        kind = self._checker.device_kind
+        return self._settings.recorded.peak(item.nodeid, kind, metered_source())
 
     def _peak_record(self, item: pytest.Item) -> dict[str, Any]:
         peak, tolerance = item.stash[PEAK], self._settings.drift_tolerance

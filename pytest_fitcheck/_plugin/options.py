@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from typing import Any
 
 import pytest
@@ -41,6 +43,8 @@ SETTINGS = {
     "fitcheck_lock": "the file of recorded peaks (default fitcheck.lock)",
     "fitcheck_cache_dir": "where results are kept (default: within pytest's cache)",
 }
+_SWITCHES = {"fitcheck_cpu_metering", *(name for name, spec in OPTIONS.items() if not spec[0])}
+_TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
 def flag(name: str) -> str:
@@ -58,16 +62,58 @@ def add_to(parser: pytest.Parser) -> None:
             parser.addini(name, text, type="bool", default=None)
     for name, text in SETTINGS.items():
         parser.addini(name, text, default=None)
-    parser.addini("fitcheck_cpu_metering", "follow tests' tensors on a CPU", "bool", default=True)
+    parser.addini("fitcheck_cpu_metering", "measure tests' tensors on a CPU", "bool", default=True)
     parser.addini(
         "fitcheck_cards", "more cards, as in 'my-card: memory=24GiB capability=8.9'", "linelist"
     )
+
+
+def read_ini(config: pytest.Config, name: str) -> object:
+    """Return a setting as an ini file would give it, whichever TOML type it is written in."""
+    if name == "fitcheck_cards":
+        return read_card_lines(config)
+    value = _written(config, name)
+    if name in _SWITCHES:
+        if value is not None and str(value).lower() not in _TRUTH:
+            raise ValueError(f"{value!r} is not true or false")
+        return value if value is None else _TRUTH[str(value).lower()]
+    if isinstance(value, list):
+        return "\n".join(map(str, value))
+    return value if value is None else str(value)
+
+
+def _written(config: pytest.Config, name: str) -> object:
+    # pytest's own TOML table takes one type for each setting, and refuses any other.
+    with contextlib.suppress(TypeError, pytest.UsageError):
+        value = config.getini(name)
+        # Under ini_options, pytest turns a table into its text.
+        if not (name == "fitcheck_cards" and str(value).startswith(("['{", '["{'))):
+            return value
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    assert config.inipath is not None
+    data = tomllib.loads(config.inipath.read_text(encoding="utf-8"))
+    table = data.get("pytest") or data["tool"]["pytest"]
+    return table.get("ini_options", table)[name]
+
+
+def read_card_lines(config: pytest.Config) -> list[str]:
+    """Return a line for each card, from lines, or from a table with a table for each card."""
+    value = _written(config, "fitcheck_cards")
+    if isinstance(value, dict) and all(isinstance(card, dict) for card in value.values()):
+        pairs = {name: map("{0[0]}={0[1]}".format, card.items()) for name, card in value.items()}
+        return [f"{name}: {' '.join(settings)}" for name, settings in pairs.items()]
+    lines = value if isinstance(value, list) else str(value).splitlines()
+    return [str(line) for line in lines if str(line).strip()]
 
 
 def is_on(config: pytest.Config) -> bool:
     if any(config.getoption(name) is not None for name in OPTIONS):
         return True
     try:
-        return bool(config.getini("fitcheck"))
+        return bool(read_ini(config, "fitcheck"))
     except (TypeError, ValueError) as error:
         raise pytest.UsageError(f"fitcheck: {error}") from None

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import pytest
 
 from .._core.errors import InvalidInput, unknown_name
-from .options import OPTIONS, flag
+from .options import OPTIONS, flag, read_ini
 
 _T = TypeVar("_T")
 
@@ -27,7 +27,7 @@ class Reader:
         try:
             if self.flagged(name):
                 return parse(self._config.getoption(name))
-            value = self._ini(name)
+            value = read_ini(self._config, name)
             return default if value in (None, "", []) else parse(value)
         except (TypeError, ValueError) as error:
             raise pytest.UsageError(
@@ -56,15 +56,6 @@ class Reader:
 
     def flagged(self, name: str) -> bool:
         return name in OPTIONS and self._config.getoption(name) is not None
-
-    def _ini(self, name: str) -> Any:
-        try:
-            return self._config.getini(name)
-        except TypeError as error:  # pytest refuses a bare TOML number or list for a string option
-            found = re.search(r"got (?:int|float|list): (.+)", str(error))
-            if found is None:
-                raise
-            return re.sub(r"[\[\]']", "", found[1])
 
 
 def one_of(*choices: str) -> Callable[[str], str]:

@@ -103,8 +103,10 @@ class Reporter:
         run.recorded_to = path.name
 
     def _append_summary(self, path: Path, run: Run) -> None:
-        earlier = path.read_bytes() if path.is_file() else b""
-        write_atomically(path, earlier + _renderer(path)(run).encode("utf-8", "backslashreplace"))
+        """Append in one write, since the shell or another run may have the file open too."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as stream:
+            stream.write(_renderer(path)(run).encode("utf-8", "backslashreplace"))
 
 
 def _renderer(path: Path) -> Callable[[Run], str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,7 @@ from .._core.fleet import BEST_FIRST
 from .._core.permissions import Permissions
 from .._core.result import DECLARED
 from .._core.workload import Workload, open_sizes
+from .late_patches import changed_by_setup
 from .marker import Marking, read_marks, wide_fields
 from .settings import Settings
 
@@ -59,9 +61,10 @@ def rule_on(item: pytest.Item, settings: Settings, checker: Checker) -> Ruling |
         """A run that records does not let an old figure skip the test that would correct it."""
         if settings.record and not settings.plan:
             return None
-        return settings.recorded_peak(item.nodeid, checker.kind_of(target.device))
+        return settings.recorded.need(item.nodeid, checker.kind_of(target.device), target.device)
 
-    cases = [checker.decide(workload, t, leave, recorded=recorded(t)) for t in targets]
+    decide = functools.partial(checker.decide, doubt=changed_by_setup(item, workload))
+    cases = [decide(workload, t, leave, recorded=recorded(t)) for t in targets]
     deciding = min(cases, key=_severity, default=None)
     if cases and settings.plan:  # a plan judges a test by its best card
         best = min(cases, key=lambda c: (BEST_FIRST.index(c.verdict), c.capacity_bytes or 0))
@@ -74,7 +77,7 @@ def rule_on(item: pytest.Item, settings: Settings, checker: Checker) -> Ruling |
     changes = deciding.changes if deciding else {}
     words = open_sizes(workload)
     largest = min((case.effective.batch_size for case in cases), default=MAX_BATCH)
-    here = checker.decide(
+    here = decide(
         workload.replace(**changes), local, leave, max_batch=largest, recorded=recorded(local)
     )
     if deciding is None or here.nonfinite or here.verdict not in (Verdict.FITS, Verdict.UNKNOWN):

@@ -16,7 +16,7 @@ from .._probe.prober import Progress
 from .gauge import Gauge
 from .neighbours import clock_stopped
 from .settings import Settings
-from .state import RULING, halt
+from .state import CARD, RULING, halt
 
 
 class Scheduler:
@@ -40,14 +40,16 @@ class Scheduler:
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         ruling = item.stash.get(RULING, None)
-        peak = self._settings.recorded_peak(item.nodeid, self._checker.device_kind)
+        workload = ruling.marking.workload if ruling else None
+        target = self._checker.local_target(workload.device if workload else None)
+        kind = self._checker.kind_of(target.device)
+        recorded = self._settings.recorded.need(item.nodeid, kind, target.device) or 0
+        peak = recorded > target.device.context_bytes
         if ruling is None and not peak:
             self._ledger.work(item.nodeid)
             return
-        workload = ruling.marking.workload if ruling else None
-        target = self._checker.local_target(workload.device if workload else None)
         here = ruling.here if ruling else None
-        need = max((peak or 0) + target.device.context_bytes, (here and here.required_bytes) or 0)
+        need = max(recorded, target.device.context_bytes, (here and here.required_bytes) or 0)
         # A model whose need is not known may need anything.
         blind = bool(here and here.verdict is Verdict.UNKNOWN and here.requested.model and not peak)
         count = workload.gpus if workload and workload.gpus and target.device.kind != "cpu" else 1
@@ -59,6 +61,7 @@ class Scheduler:
             halt(item, pytest.fail.Exception(f"fitcheck: {error}", pytrace=False))
         if ruling:
             ruling.devices = devices
+        item.stash[CARD] = devices[0]
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(

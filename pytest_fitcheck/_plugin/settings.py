@@ -12,8 +12,7 @@ from .._checker import CheckerSettings
 from .._core.errors import InvalidInput
 from .._core.gates import CONDITIONS, Gates
 from .._core.ladder import Limits
-from .._core.lockfile import Peaks, read_peaks
-from .._core.result import MEASURED
+from .._core.lockfile import Recorded, read_peaks
 from .._core.units import parse_size
 from .._engines import PROBES
 from .._profiles.catalogue import catalogue, parse_target
@@ -38,13 +37,10 @@ class Settings:
     lane: LaneFilter | None
     record: bool
     lock_path: Path
-    peaks: Peaks
+    recorded: Recorded
     drift_tolerance: float
     wait: float
     cpu_metering: bool
-
-    def recorded_peak(self, nodeid: str, device_kind: str, source: str = MEASURED) -> int | None:
-        return self.peaks[source].get(device_kind, {}).get(nodeid)
 
 
 def read_settings(config: pytest.Config) -> Settings:
@@ -81,7 +77,7 @@ def read_settings(config: pytest.Config) -> Settings:
         checker=checker,
         plan=plan,
         targets=targets,
-        heal=read("fitcheck_heal", one_of("safe", "all", "off"), "safe"),
+        heal=read("fitcheck_heal", _heal, "safe"),
         json_path=read.output("fitcheck_json"),
         patch_path=read.output("fitcheck_patch"),
         matrix_path=read.output("fitcheck_matrix") if plan and targets else None,
@@ -92,16 +88,24 @@ def read_settings(config: pytest.Config) -> Settings:
         lane=_lane(read),
         record=record,
         lock_path=lock_path,
-        peaks=peaks,
+        recorded=Recorded(peaks),
         drift_tolerance=read("fitcheck_drift_tolerance", a_share, 0.1),
         cpu_metering=read("fitcheck_cpu_metering", bool, True),
         wait=read("fitcheck_wait", seconds, 1800.0),
     )
 
 
+def _heal(text: str) -> str:
+    """The marker's ``True`` and ``False`` mean the same here."""
+    return one_of("safe", "all", "off")({"true": "all", "false": "off"}.get(text.lower(), text))
+
+
 def _gates(read: Reader, plan: bool) -> Gates:
     """A plan fails on ``unknown`` unless it is told to fail on ``none``."""
-    word = one_of(*CONDITIONS, "none")
+
+    def word(text: str) -> str:
+        return "none" if text.lower() == "false" else one_of(*CONDITIONS, "none")(text)
+
     named = read(
         "fitcheck_fail_on", lambda text: {word(n) for n in name_list(text) or [text]}, set[str]()
     )

@@ -8,12 +8,15 @@ import pytest
 
 if TYPE_CHECKING:
     from .._checker import Checker
+    from .._core.device import Device
     from .._fit import Fit
     from .ruling import Ruling
 
 CHECKER: pytest.StashKey[Checker] = pytest.StashKey()
 RULING: pytest.StashKey[Ruling | None] = pytest.StashKey()
 FIT: pytest.StashKey[Fit] = pytest.StashKey()
+CARD: pytest.StashKey[Device] = pytest.StashKey()
+"""The first device that a test was granted."""
 PEAK: pytest.StashKey[int] = pytest.StashKey()
 HALT: pytest.StashKey[tuple[BaseException, str | None]] = pytest.StashKey()
 

@@ -1,20 +1,20 @@
-"""Answers stored on disk, each with the digests of the files that it was drawn from."""
+"""Answers stored on disk, each with the states of the things that it depends on."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from .._core.device import on_virtual_cards
 from .._core.files import write_atomically
+from .dependencies import FILE, Dependencies, state_of, unchanged
 
 _PACKAGE = Path(__file__).parent.parent
 _RELEVANT_VARIABLES = (
@@ -27,23 +27,12 @@ _RELEVANT_VARIABLES = (
     "HF_HOME",
     "HF_HUB_CACHE",
     "HF_ENDPOINT",
+    "USE_HUB_KERNELS",
 )
-_LARGE_FILE = 8 << 20
 
 
 def digest(data: Any) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def file_digest(path: str) -> str | None:
-    """Of the content; of a large file, its size and time. ``None`` if it cannot be read."""
-    try:
-        status = Path(path).stat()
-        if status.st_size > _LARGE_FILE:
-            return f"{status.st_size}@{status.st_mtime_ns}"
-        return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:32]
-    except OSError:
-        return None
 
 
 def software() -> str:
@@ -54,7 +43,7 @@ def software() -> str:
             names = os.listdir(entry or ".")  # noqa: PTH208
             releases += [name for name in names if name.endswith(".dist-info")]
     own = sorted(path for path in _PACKAGE.rglob("*") if path.suffix in (".py", ".c", ".h"))
-    code = [file_digest(str(path)) for path in own]
+    code = [state_of(f"{FILE}{path}") for path in own]
     variables = {k: v for k, v in os.environ.items() if k.startswith(_RELEVANT_VARIABLES)}
     return digest([sys.version, sorted(set(releases)), code, variables, on_virtual_cards()])
 
@@ -64,9 +53,9 @@ class Cache:
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
-        self._file_digest = functools.cache(file_digest)
 
-    def get(self, key: str) -> Any:
+    def get(self, key: str) -> tuple[Any, Dependencies] | None:
+        """Return an entry's value and what it depends on, or ``None`` for a miss."""
         if self._folder is None:
             return None
         try:
@@ -75,14 +64,12 @@ class Cache:
             return None
         if checksum != _checksum(key, body):
             return None
-        value, files = json.loads(body)
-        fresh = all(self._file_digest(path) == known for path, known in files.items())
-        return value if fresh else None
+        value, dependencies = json.loads(body)
+        return (value, dependencies) if unchanged(dependencies) else None
 
-    def put(self, key: str, value: Any, files: Mapping[str, str | None]) -> None:
+    def put(self, key: str, value: Any, dependencies: Dependencies) -> None:
         if self._folder is not None:
-            body = json.dumps([value, files]).encode()
-            self._file_digest.cache_clear()  # the worker may have just downloaded one of them
+            body = json.dumps([value, dependencies]).encode()
             with contextlib.suppress(OSError):
                 write_atomically(
                     self._folder / f"{key}.json", _checksum(key, body) + b"\n" + body, durable=False

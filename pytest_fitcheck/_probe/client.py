@@ -23,6 +23,12 @@ from .._core.units import format_size
 from .wire import PREFIX, runs_user_code
 
 _INSIDE = "FITCHECK_WORKER"
+_FIXED = {
+    _INSIDE: "1",
+    "PYTHONWARNINGS": "ignore",
+    # Else a from_pretrained in a model function may ask the Hub to open a pull request.
+    "DISABLE_SAFETENSORS_CONVERSION": "1",
+}
 _POLL_SECONDS = 0.1
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
@@ -32,7 +38,7 @@ _BOOTSTRAP = (
 # it cannot be held up by a kernel that never returns.
 _GUARD = "import os, sys; sys.stdin.read(); getattr(os, 'killpg', os.kill)(int(sys.argv[1]), 9)"
 # Libraries read these as they are imported, so a change takes a new process.
-_READ_AT_START = ("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "XDG_", "CUDA_VISIBLE")
+_READ_AT_START = ("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "XDG_", "CUDA_VISIBLE", "USE_HUB_KERNELS")
 
 
 class Worker:
@@ -59,7 +65,7 @@ class Worker:
                 "fitcheck was called while a dry run imported this file; move the call into a "
                 "test or under `if __name__ == '__main__':`"
             )
-        environ = {**os.environ, **self._environ, _INSIDE: "1", "PYTHONWARNINGS": "ignore"}
+        environ = {**os.environ, **self._environ, **_FIXED}
         variables = {k: v for k, v in environ.items() if k.startswith(_READ_AT_START)}
         place = [str(Path.cwd()), *map(str, sys.path)]
         compiles = "workload" in request and bool(request["workload"]["compile"])
@@ -77,6 +83,8 @@ class Worker:
             if isinstance(error, OSError):
                 raise Undecidable(f"the worker did not start: {error}", transient=True) from error
             raise
+        if reply.get("spent"):  # the dry run left something that would change the next
+            self.close()
         return reply
 
     def close(self) -> None:
@@ -170,10 +178,15 @@ class _Process:
         self._replies.put(None)
 
     def _resident(self) -> int:
-        try:
-            return psutil.Process(self._process.pid).memory_info().rss
-        except psutil.Error:
-            return 0
+        """Return the RAM of the worker and its ranks, without the files that they all map."""
+        total = 0
+        with contextlib.suppress(psutil.Error):
+            worker = psutil.Process(self._process.pid)
+            for process in (worker, *worker.children(recursive=True)):
+                with contextlib.suppress(psutil.Error):
+                    memory = process.memory_info()
+                    total += memory.rss - getattr(memory, "shared", 0)
+        return total
 
     def _death(self) -> Undecidable:
         with contextlib.suppress(subprocess.TimeoutExpired):

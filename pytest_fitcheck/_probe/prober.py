@@ -7,17 +7,20 @@ import functools
 import os
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from .._core.device import Target, device_from_json
 from .._core.errors import Undecidable
 from .._core.result import MEASURED, SIMULATED, VIRTUAL, Outcome, Result
 from .._core.units import MIB
-from .._core.workload import Workload
+from .._core.workload import Workload, training
 from .cache import Cache, digest, software
 from .client import Worker
+from .dependencies import CURRENT_TEST, VARIABLE, Dependencies, state_of, unchanged
+from .torch_settings import changed_settings
 from .virtual_workers import VirtualWorkers
-from .wire import encode_workload, unanswered
+from .wire import encode_workload, runs_user_code, unanswered
 
 Progress = Callable[[str | None, float], None]
 """Told what is being waited for and for how many seconds, and ``None`` when the wait is over."""
@@ -59,7 +62,7 @@ class Prober:
         self._host_worker = worker or host_worker()
         self._card_worker = Worker()
         self._virtual_workers = virtual_workers or VirtualWorkers()
-        self._results: dict[str, Result] = {}
+        self._results: dict[str, tuple[Result, Dependencies]] = {}
         self._session = os.urandom(8).hex()
 
     def simulate(self, workload: Workload, target: Target, *, defers: bool = False) -> Result:
@@ -77,6 +80,10 @@ class Prober:
     def profile_model(self, workload: Workload, target: Target) -> Result:
         return self._dry_run("profile", workload, target)
 
+    def check_safety(self, workload: Workload, target: Target) -> Result:
+        """Return a result whose ``unsafe`` says which safe changes would alter the step."""
+        return self._dry_run("safety", workload, target)
+
     def predict_batch(self, workload: Workload, target: Target, budget: int) -> int | None:
         """A guess at the largest batch, up to the workload's own, that needs at most ``budget``."""
         result = self._dry_run("predict", workload, target, budget=budget)
@@ -89,16 +96,16 @@ class Prober:
     def inspect(self, identity: Mapping[str, Any], *, fresh: bool = False) -> Mapping[str, Any]:
         """The accelerators that torch can use. A device that failed is tried again next time."""
         key = digest(["hardware", identity, self._software])
-        stored: Mapping[str, Any] | None = None if fresh else self._cache.get(key)
-        if stored is not None:
-            return stored
+        if not fresh and (stored := self._cache.get(key)):
+            return dict(stored[0])
         try:
             found = self._card_worker.ask({"do": "inspect"}, timeout=_START_SECONDS)
         except Undecidable as error:
-            return {"devices": [], "unusable": [f"no device could be tried: {error}"]}
+            return {"devices": [], "busy": [], "unusable": [f"no device could be tried: {error}"]}
         finally:
             self.release_card()
-        if not found["unusable"] and (found["devices"] or not identity["cards"]):
+        whole = not found["unusable"] and not found["busy"]
+        if whole and (found["devices"] or identity["has_none"]):
             devices = [{**device, "free_bytes": None} for device in found["devices"]]
             self._cache.put(key, {**found, "devices": devices}, {})
         return found
@@ -120,15 +127,19 @@ class Prober:
         self, how: str, workload: Workload, target: Target, prepare: Prepare = dict, **more: int
     ) -> Result:
         device = vars(target.device)
-        request = {
+        request: dict[str, Any] = {
             "do": how,
             "workload": encode_workload(workload),
             "device": {**device, "free_bytes": None, "index": None, "uuid": None},
             "capacity": target.capacity_bytes,
+            "settings": changed_settings(),
             **more,
         }
-        key = digest([request, self._software])
-        result = self._results.get(key) or self._stored(key)
+        if training(workload):  # a test that trains turns gradients on again
+            request["settings"].pop("gradients", None)
+        folder = str(Path.cwd()) if runs_user_code(request["workload"]) else None
+        key = digest([request, folder, self._software])
+        result = self._stored(key)
         if result is None:
             started = time.monotonic()
             way = "virtual GPU" if how == VIRTUAL else how
@@ -146,12 +157,16 @@ class Prober:
                 self._progress(None, 0)
             if on_card and result.outcome not in (Outcome.OK, Outcome.OOM):
                 self.release_card()  # its context may be poisoned
-        self._results[key] = result if result.cached else dataclasses.replace(result, cached=True)
         return result
 
     def _stored(self, key: str) -> Result | None:
-        data = self._cache.get(key) or (self._run_cache.get(key) if self._run_cache else None)
-        return None if data is None else Result.from_json({**data, "cached": True})
+        if key in self._results and unchanged(self._results[key][1]):
+            return self._results[key][0]
+        entry = self._cache.get(key) or (self._run_cache.get(key) if self._run_cache else None)
+        if entry is None:
+            return None
+        self._results[key] = Result.from_json({**entry[0], "cached": True}), entry[1]
+        return self._results[key][0]
 
     def _worker_for(self, request: Mapping[str, Any]) -> Worker:
         if request["do"] == VIRTUAL:
@@ -164,14 +179,26 @@ class Prober:
             worker = self._worker_for(request)
             worker.ask({**request, "do": "import"}, timeout=_START_SECONDS, tick=tick)
             ram = max(self._free_ram() - _RAM_MARGIN, _RAM_MARGIN)
-            request = {**request, "free_ram": ram, "session": self._session}
+            # Cards share a trace within one test only, since a test may change what it read.
+            request = {
+                **request,
+                "free_ram": ram,
+                "session": [self._session, state_of(CURRENT_TEST)],
+            }
             reply = worker.ask(request, timeout=self._timeout, ram_limit=ram, tick=tick)
-            result, files = Result.from_json(reply["result"]), reply["files"]
-            if reply.get("spent"):
-                worker.close()
+            result, seen, keyed = (
+                Result.from_json(reply["result"]),
+                reply["dependencies"],
+                reply["keyed"],
+            )
         except Undecidable as error:
-            result, files = unanswered(request, str(error)), {}
-        for cache in (self._run_cache, None if result.transient else self._cache):
+            result, seen, keyed = unanswered(request, str(error)), {}, True
+        # The worker's environment has variables of fitcheck's own, so this process's counts.
+        variables = [name for name in seen if name.startswith(VARIABLE)]
+        variables += [] if keyed else [CURRENT_TEST]
+        dependencies = seen | {name: state_of(name) for name in variables}
+        self._results[key] = dataclasses.replace(result, cached=True), dependencies
+        for cache in (self._run_cache, self._cache if keyed and not result.transient else None):
             if cache:
-                cache.put(key, dataclasses.asdict(result), files)
+                cache.put(key, dataclasses.asdict(result), dependencies)
         return result

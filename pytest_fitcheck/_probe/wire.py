@@ -7,7 +7,7 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,12 +17,14 @@ from .._core.errors import InvalidInput
 from .._core.fields import is_config
 from .._core.result import DEVICE, MEASURED, META, VIRTUAL, Outcome, Result, source_of
 from .._core.workload import Workload
+from .reads import MAIN_IN_WORKER, Place, Value, list_reads
 
 PREFIX = b"fitcheck:"
 """Starts each reply, which tells it from whatever a start-up script has printed."""
 
 # These choose a target or a fallback. They cannot change what one dry run finds.
 _NOT_SENT = ("heal", "device", "memory", "exclusive")
+_CODE = ("model", "inputs", "step")
 
 
 def encode_workload(workload: Workload) -> dict[str, Any]:
@@ -39,23 +41,35 @@ def encode_workload(workload: Workload) -> dict[str, Any]:
         data["model"] = os.path.abspath(folder)  # noqa: PTH100 (pathlib is several times slower)
     if workload.dataset:
         data["dataset"] = str(Path(workload.dataset).expanduser().absolute())
-    for name in ("model", "inputs", "step"):
-        if callable(data[name]):
-            data[name] = _reference(data[name], name)
-    return data
+    functions = functions_of(workload)
+    data |= {name: _reference(function, name) for name, function in functions.items()}
+    reads = list_reads(functions).values if functions else {}
+    return data | {"reads": [[*place, *value] for place, value in reads.items()]}
 
 
-def decode_workload(data: Mapping[str, Any]) -> Workload:
-    fields = dict(data)
-    for name in ("model", "inputs", "step"):
-        value = fields[name]
-        if isinstance(value, dict) and "config" in value:
-            config = _resolve(value["class"]).from_dict(value["config"])
-            if value["attention"]:
-                config._attn_implementation = value["attention"]
-            fields[name] = config
-        elif isinstance(value, dict):
-            fields[name] = _resolve(value)
+def functions_of(workload: Workload) -> dict[str, object]:
+    """Return the user's functions that a workload names, by field."""
+    values = {name: getattr(workload, name) for name in _CODE}
+    return {name: value for name, value in values.items() if callable(value)}
+
+
+def decode_reads(rows: Sequence[Sequence[Any]]) -> dict[Place, Value]:
+    return {Place(module, file, tuple(steps)): Value(*rest) for module, file, steps, *rest in rows}
+
+
+def import_functions(data: Mapping[str, Any]) -> dict[str, object]:
+    """Import the functions that an encoded workload names, or the class of its config."""
+    references = {name: data[name] for name in _CODE if isinstance(data[name], dict)}
+    return {name: _resolve(value.get("class", value)) for name, value in references.items()}
+
+
+def decode_workload(data: Mapping[str, Any], functions: Mapping[str, Any]) -> Workload:
+    """Return the workload, given what ``import_functions`` returned for it."""
+    fields = {name: value for name, value in data.items() if name != "reads"} | dict(functions)
+    if isinstance(model := data["model"], dict) and "config" in model:
+        fields["model"] = functions["model"].from_dict(model["config"])
+        if model["attention"]:
+            fields["model"]._attn_implementation = model["attention"]
     return Workload(**fields)
 
 
@@ -80,9 +94,7 @@ def unanswered(request: Mapping[str, Any], message: str) -> Result:
 
 def runs_user_code(data: Mapping[str, Any]) -> bool:
     """Whether an encoded workload names a function or a class from outside transformers."""
-    references = [
-        data[name] for name in ("model", "inputs", "step") if isinstance(data[name], dict)
-    ]
+    references = [data[name] for name in _CODE if isinstance(data[name], dict)]
     return any(not r.get("class", r)["module"].startswith("transformers.") for r in references)
 
 
@@ -103,16 +115,16 @@ def _reference(function: Any, field: str) -> dict[str, str]:
 
 
 def _resolve(reference: Mapping[str, str]) -> Any:
-    found: Any = _import(reference["module"], Path(reference["file"]))
+    found: Any = import_file(reference["module"], Path(reference["file"]))
     for part in reference["name"].split("."):
         found = getattr(found, part)
     return found
 
 
-def _import(name: str, file: Path) -> ModuleType:
+def import_file(name: str, file: Path) -> ModuleType:
     """The module in ``file``, under the name that pytest gave it, in any import mode."""
     if name == "__main__":
-        name = "__fitcheck_main__"
+        name = MAIN_IN_WORKER
     elif name.startswith("transformers."):
         return importlib.import_module(name)
     module = sys.modules.get(name)
@@ -121,8 +133,8 @@ def _import(name: str, file: Path) -> ModuleType:
     parent = name.rpartition(".")[0]
     if parent and parent not in sys.modules:
         folder = file.parent.parent if file.name == "__init__.py" else file.parent
-        _import(parent, folder / "__init__.py")
-        return _import(name, file)  # the package may have imported it
+        import_file(parent, folder / "__init__.py")
+        return import_file(name, file)  # the package may have imported it
     folders = [str(file.parent)] if file.name == "__init__.py" else None
     spec = importlib.util.spec_from_file_location(name, file, submodule_search_locations=folders)
     if spec is None or spec.loader is None:

@@ -26,6 +26,7 @@ _VISIBILITY = (
     "ZE_AFFINITY_MASK",
     "ONEAPI_DEVICE_SELECTOR",
 )
+_OTHER_BACKEND = r"^(hip|xpu)\b[^=\n]*=\s*['\"]"
 
 Inspect = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 """Has torch try each device in another process. Its argument is all that the answer depends on."""
@@ -35,7 +36,7 @@ def profile(inspect: Inspect) -> Hardware:
     driver = nvml.read_driver()
     present = nvml.visible(driver.cards, os.environ.get("CUDA_VISIBLE_DEVICES"))
     build = _torch_build()
-    found: Mapping[str, Any] = {"devices": [], "unusable": []}
+    found: Mapping[str, Any] = {"devices": [], "busy": [], "unusable": []}
     if present or sys.platform == "darwin" or not _is_cpu_build(build):
         found = inspect(
             {
@@ -44,9 +45,12 @@ def profile(inspect: Inspect) -> Hardware:
                 "cards": [card.uuid for card in driver.cards],
                 "visibility": {name: os.environ.get(name) for name in _VISIBILITY},
                 "torch": build,
+                # NVML lists only NVIDIA's cards, so only their absence is known to last.
+                "has_none": not driver.cards and not re.search(_OTHER_BACKEND, build, re.MULTILINE),
             }
         )
-    accelerators = tuple(_refresh(device_from_json(data), driver) for data in found["devices"])
+    listed = (*found["devices"], *found["busy"])
+    accelerators = tuple(_refresh(device_from_json(data), driver) for data in listed)
     unusable = list(found["unusable"])
     if present and not accelerators and not unusable:
         cause = "torch is a CPU build" if _is_cpu_build(build) else "torch does not find it"
@@ -57,6 +61,7 @@ def profile(inspect: Inspect) -> Hardware:
         cpu_cores=host.cpu_cores(),
         versions={name: installed_version(name) for name in LIBRARIES},
         unusable=tuple(unusable),
+        busy=tuple(data["index"] for data in found["busy"]),
     )
 
 

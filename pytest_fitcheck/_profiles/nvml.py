@@ -22,6 +22,16 @@ class Card:
 
 
 @dataclass(frozen=True)
+class CardUser:
+    """One process on one card."""
+
+    pid: int
+    index: int
+    uuid: str
+    used_bytes: int | None
+
+
+@dataclass(frozen=True)
 class Driver:
     version: str | None = None
     cards: tuple[Card, ...] = ()
@@ -64,7 +74,16 @@ def read_driver() -> Driver:
 
 
 def other_processes() -> list[str]:
-    """Who else holds memory on any card, in words."""
+    """Return who else holds memory on any card, in words."""
+    return [
+        f"process {user.pid} ({format_size(user.used_bytes)} on card {user.index})"
+        for user in card_users()
+        if user.pid != os.getpid()
+    ]
+
+
+def card_users() -> list[CardUser]:
+    """Return the processes on each card. In a container, their ids may be those of the host."""
     import pynvml
 
     found = []
@@ -73,10 +92,10 @@ def other_processes() -> list[str]:
         try:
             for index in range(pynvml.nvmlDeviceGetCount()):
                 handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                uuid = pynvml.nvmlDeviceGetUUID(handle)
                 found += [
-                    f"process {process.pid} ({format_size(process.usedGpuMemory)} on card {index})"
+                    CardUser(process.pid, index, uuid, process.usedGpuMemory)
                     for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-                    if process.pid != os.getpid()
                 ]
         finally:
             pynvml.nvmlShutdown()

@@ -32,6 +32,7 @@ def header(hardware: Hardware, targets: Sequence[Target], probe: str, cap: int |
     cpu, cores = hardware.cpu, hardware.cpu_cores
     kind = "virtual GPU, " if on_virtual_cards() else ""
     lines = [f"{device.torch_device} {kind}{_device(device)}" for device in hardware.accelerators]
+    lines += [f"card {index} is busy, so tests go to it last" for index in hardware.busy]
     lines += [f"unusable: {cause}" for cause in hardware.unusable]
     lines.append(
         f"CPU, {count(cores, 'core') if cores else 'cores unknown'}, "

@@ -1,22 +1,12 @@
-"""Compiling the virtual GPU at first use, into a folder that only the user can write."""
+"""Compiling the virtual GPU at first use."""
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import os
-import platform
+import functools
 import re
-import shutil
-import stat
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
-import filelock
-
-from .._core.errors import Unsupported
+from .._core.native import built_once, compile_c
 from .stubs import generate_stubs
 from .toolchain import Toolchain, find_toolchain
 
@@ -46,20 +36,9 @@ def built_folder() -> Path:
     toolchain = find_toolchain()
     versions = [f"-DFITCHECK_{name}_VERSION={_version(toolchain, name)}" for name in _VERSIONS]
     sources = [*sorted(_NATIVE.rglob("*.[ch]")), Path(__file__), _NATIVE.with_name("stubs.py")]
-    key = hashlib.sha256(repr([versions, platform.machine(), platform.libc_ver()]).encode())
-    for path in sources:
-        key.update(path.read_bytes())
-    folder = _private_folder() / f"virtual-gpu-{key.hexdigest()[:16]}"
-    try:
-        if not (folder / LIBRARY).exists():
-            with filelock.FileLock(folder.with_suffix(".lock")):
-                if not (folder / LIBRARY).exists():
-                    _build(toolchain, versions, folder)
-    except OSError as error:
-        raise Unsupported(
-            f"it cannot be built in {folder.parent} ({error}); set XDG_CACHE_HOME to another folder"
-        ) from error
-    return folder
+    return built_once(
+        "virtual-gpu", sources, functools.partial(_build, toolchain, versions), versions
+    )
 
 
 def _version(toolchain: Toolchain, name: str) -> int:
@@ -70,42 +49,13 @@ def _version(toolchain: Toolchain, name: str) -> int:
     return sum(int(numbers.get(macro, 0)) * weight for macro, weight in weights.items())
 
 
-def _private_folder() -> Path:
-    """Return a folder for code that will be preloaded, so nobody else may be able to change it."""
-    assert sys.platform == "linux"
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    choices = [
-        Path(cache, "pytest-fitcheck"),
-        Path(tempfile.gettempdir(), f"pytest-fitcheck-{os.getuid()}"),
-    ]
-    for folder in choices:
-        # LD_PRELOAD cannot quote a space or a colon.
-        if not folder.is_absolute() or re.search(r"[\s:;]", str(folder)):
-            continue
-        with contextlib.suppress(OSError):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            status = folder.lstat()
-            private = status.st_uid == os.getuid() and not status.st_mode & 0o022
-            runnable = not os.statvfs(folder).f_flag & (os.ST_NOEXEC | os.ST_RDONLY)
-            if stat.S_ISDIR(status.st_mode) and private and runnable:
-                return folder
-    raise Unsupported(
-        f"neither {choices[0]} nor {choices[1]} is a folder that you alone can write and run code "
-        "from; set XDG_CACHE_HOME to one, with no space in its path"
-    )
-
-
-def _build(toolchain: Toolchain, versions: list[str], folder: Path) -> None:
-    """Build beside ``folder`` and then rename, so that it is either whole or absent."""
-    draft = folder.with_suffix(".draft")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(mode=0o700)
+def _build(toolchain: Toolchain, versions: list[str], draft: Path) -> None:
     (draft / "stubs.c").write_text(generate_stubs(toolchain), encoding="ascii")
     includes = [f"-I{path}" for path in (_NATIVE, *toolchain.include_folders)]
-    _compile(toolchain, draft, "-c", "stubs.c")
+    compile_c(toolchain.compiler, draft, "-c", "stubs.c")
     linking = ["-shared", f"-Wl,-soname,{LIBRARY},-Bsymbolic", "-pthread", "-ldl", "-o", LIBRARY]
     sources = map(str, sorted(_NATIVE.glob("*.c")))
-    _compile(toolchain, draft, "-O2", *versions, *includes, *sources, "stubs.o", *linking)
+    compile_c(toolchain.compiler, draft, "-O2", *versions, *includes, *sources, "stubs.o", *linking)
     for name in ("stubs.c", "stubs.o"):
         (draft / name).unlink()
     (draft / "libcuda.so").symlink_to(LIBRARY)  # for linking Triton's launcher
@@ -113,17 +63,3 @@ def _build(toolchain: Toolchain, versions: list[str], folder: Path) -> None:
     metadata.mkdir()
     (metadata / "METADATA").write_text("Name: fitcheck-virtual-gpu\nVersion: 0\n", encoding="ascii")
     (metadata / "entry_points.txt").write_text(_ENTRY_POINTS, encoding="ascii")
-    shutil.rmtree(folder, ignore_errors=True)
-    draft.rename(folder)
-
-
-def _compile(toolchain: Toolchain, folder: Path, *arguments: str) -> None:
-    command = [*toolchain.compiler, "-std=gnu11", "-fPIC", "-w", *arguments]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
-        first = next((line for line in lines if "error" in line), lines[-1])
-        raise Unsupported(
-            f"{toolchain.compiler[0]} could not compile it ({first.strip()}); install gcc with the "
-            "C library's headers, or name another compiler in CC"
-        )

@@ -18,7 +18,7 @@ from .._core.result import Outcome, Result
 from .._core.runtime import NCCL_NOTE
 from .._core.workload import Workload
 from .._engine import private
-from .._engine.counters import Counters
+from .._engine.counters import Counters, Others
 from .._engine.flash import flash_attention_by
 from .._engine.guesses import OBJECTIONS, assumption_note, undecided
 from .._engine.real import counted
@@ -49,10 +49,8 @@ class _Run:
         return self.result.outcome is Outcome.OOM, memory.required_bytes if memory else 0
 
 
-def simulate(
-    workload: Workload, device: Device, capacity: int | None, others: int | None
-) -> Result:
-    """Return what a workload needs. ``others`` is what other processes held on the card."""
+def simulate(workload: Workload, device: Device, capacity: int | None, others: Others) -> Result:
+    """Return what a workload needs on the virtual card that this process has."""
     kernels.install()
     runs = [_run_to_the_end(workload, device, capacity, others, generous=True)]
     if runs[0].findings.assumed:
@@ -83,15 +81,15 @@ def is_spent(device: Device) -> bool:
 
 
 def _run_to_the_end(
-    workload: Workload, device: Device, capacity: int | None, others: int | None, *, generous: bool
+    workload: Workload, device: Device, capacity: int | None, others: Others, *, generous: bool
 ) -> _Run:
     """Run, and after an overflow run again on a card that refuses nothing, to learn the need."""
-    capped = _run(workload, Counters(torch.cuda, device, capacity), others, generous=generous)
+    capped = _run(workload, Counters(torch.cuda, device, capacity, others), generous=generous)
     if capped.result.outcome is not Outcome.OOM or capped.result.memory is None:
         return capped
     runtime.ignore_capacity(True)
     try:
-        whole = _run(workload, Counters(torch.cuda, device, None), None, generous=generous)
+        whole = _run(workload, Counters(torch.cuda, device, None), generous=generous)
     finally:
         runtime.ignore_capacity(False)
     if whole.result.memory is None:
@@ -102,7 +100,7 @@ def _run_to_the_end(
     return dataclasses.replace(whole, result=result)
 
 
-def _run(workload: Workload, counters: Counters, others: int | None, *, generous: bool) -> _Run:
+def _run(workload: Workload, counters: Counters, *, generous: bool) -> _Run:
     folder = Path(os.environ[VIRTUAL_GPU_VARIABLE])
     start = (folder / "findings").stat().st_size
     runtime.forget_findings()
@@ -124,7 +122,7 @@ def _run(workload: Workload, counters: Counters, others: int | None, *, generous
 
     with flash_attention_by(_torchs_flash, notes.append), fake_group(workload):
         site = VirtualSite(counters.device)
-        result = counted(workload, site, counters, others, with_unknown_weights)
+        result = counted(workload, site, counters, with_unknown_weights)
     findings = read_findings(folder, start)
     if findings.lacking and result.outcome is not Outcome.OK:
         message = f"the virtual GPU lacks {listed(findings.lacking)}"

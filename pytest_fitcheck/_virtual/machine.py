@@ -16,7 +16,7 @@ from .build import LIBRARY, built_folder
 
 MAX_CARDS = 1024
 # The layout of Machine in native/virtual_gpu.h.
-_DESCRIPTION = struct.Struct("=96s8Q")
+_DESCRIPTION = struct.Struct("=96s9Q")
 _PEAKS_OFFSET = _DESCRIPTION.size + 8 + 4096 * 16
 
 
@@ -26,7 +26,7 @@ class VirtualMachine:
     Raises ``Unsupported`` with the cause and the cure if the virtual GPU cannot start.
     """
 
-    def __init__(self, card: Device, count: int) -> None:
+    def __init__(self, card: Device, count: int, *, integrated: bool = False) -> None:
         if card.compute_capability is None:
             raise Unsupported(f"{card.short_name} is not an NVIDIA card; name one that is")
         if count > MAX_CARDS:
@@ -46,6 +46,7 @@ class VirtualMachine:
             chip.multiprocessors,
             chip.threads_per_multiprocessor,
             zlib.crc32(repr(card).encode()),  # for UUIDs, by which a hardware profile is cached
+            integrated,  # its memory is the system's RAM, as on a GB10
         )
         (self.folder / "cards").write_bytes(description.ljust(_PEAKS_OFFSET + 8 * count, b"\0"))
         (self.folder / "findings").touch()

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import importlib.util
-import os
 import re
-import shlex
-import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from .._core.errors import Unsupported
+from .._core.native import find_compiler
 
 _OVERCOMMIT = Path("/proc/sys/vm/overcommit_memory")
 _STRICT = "2"
@@ -36,16 +34,9 @@ def find_toolchain() -> Toolchain:
 
     This imports no library and compiles nothing, so every run can afford it.
     """
-    if sys.platform != "linux":
-        raise Unsupported(f"it needs Linux, and this is {sys.platform}; use a Linux container")
-    folders = _include_folders(_cuda_major())
+    compiler, folders = find_compiler(), _include_folders(_cuda_major())
     _require_address_space()
-    named = shlex.split(os.environ.get("CC", ""))
-    for compiler in [named] if named else [["cc"], ["gcc"], ["clang"]]:
-        if path := shutil.which(compiler[0]):
-            return Toolchain((path, *compiler[1:]), folders)
-    cause = f"CC names {named[0]}, which is not there" if named else "there is no C compiler"
-    raise Unsupported(f"{cause}; install gcc or clang, and name it in CC if it is not on the PATH")
+    return Toolchain(compiler, folders)
 
 
 def _cuda_major() -> int:

@@ -12,12 +12,14 @@ import sys
 from typing import Any
 
 from .._core.device import device_from_json
-from .._core.errors import one_line
+from .._core.errors import Undecidable, one_line
 from .._core.fields import QUANTIZED
-from .._core.result import DEVICE, META, SIMULATED, VIRTUAL, Result
+from .._core.result import DEVICE, MEASURED, META, SIMULATED, VIRTUAL, Result
 from .._core.runtime import with_collectives
+from .._core.workload import Workload
 from .._probe import wire
 from .._probe.sources import Sources
+from .._probe.torch_settings import apply_settings, settings_kept
 
 
 def main() -> None:
@@ -53,7 +55,8 @@ def _answer(request: dict[str, Any], sources: Sources) -> dict[str, Any]:
         reply = run_on_ranks(_answer_on_rank, request)
         if isinstance(reply, dict):
             return reply
-        return {"result": dataclasses.asdict(wire.unanswered(request, reply)), "files": {}}
+        result = dataclasses.asdict(wire.unanswered(request, reply))
+        return {"result": result, "dependencies": {}, "keyed": True, "spent": False}
     return _answer_here(request, sources)
 
 
@@ -63,22 +66,36 @@ def _answer_on_rank(request: dict[str, Any]) -> dict[str, Any]:
 
 def _answer_here(request: dict[str, Any], sources: Sources) -> dict[str, Any]:
     from .._engine.config import config_files
+    from .user_code import imported
 
-    user_code = wire.runs_user_code(request["workload"])
-    sources.watch_reads(user_code)
+    encoded, engine = request["workload"], wire.engine_of(request)
+    user_code, keyed, spent = wire.runs_user_code(encoded), True, False
+    cuda = request["device"]["kind"] in ("cuda", "rocm") if engine == META else None
     try:
-        result = _dry_run(request)
+        with (
+            sources.watching() if user_code else contextlib.nullcontext(),
+            settings_kept() as settings,
+            imported(encoded, cuda=cuda, local=request["do"] == MEASURED) as code,
+        ):
+            apply_settings(settings | request["settings"])
+            result = _dry_run(request, code.workload)
+        keyed, spent = not user_code or sources.can_key(code.reads), code.left_state
+    except Undecidable as error:
+        result = wire.unanswered(request, str(error))
     except Exception as error:
-        result = wire.unanswered(request, f"fitcheck itself failed: {one_line(error)}")
-    model, dataset = request["workload"]["model"], request["workload"]["dataset"]
+        result, spent = wire.unanswered(request, f"fitcheck itself failed: {one_line(error)}"), True
+    model, dataset = encoded["model"], encoded["dataset"]
     data = [*config_files(model, tokenizer=bool(dataset)), *([dataset] if dataset else [])]
-    files = sources.collect(user_code=user_code, data=data)
-    reply = {"result": dataclasses.asdict(result), "files": files}
-    if result.engine == VIRTUAL:
+    if result.engine == VIRTUAL and not spent:
         from .._virtual.dry_run import is_spent
 
-        return {**reply, "spent": is_spent(device_from_json(request["device"]))}
-    return reply
+        spent = is_spent(device_from_json(request["device"]))
+    return {
+        "result": dataclasses.asdict(result),
+        "dependencies": sources.collect(user_code=user_code, data=data),
+        "keyed": keyed,
+        "spent": spent,
+    }
 
 
 def _import_libraries(workload: dict[str, Any]) -> None:
@@ -95,33 +112,30 @@ def _import_libraries(workload: dict[str, Any]) -> None:
             gc.freeze()  # collections need not walk the libraries again
 
 
-def _dry_run(request: dict[str, Any]) -> Result:
+def _dry_run(request: dict[str, Any], workload: Workload) -> Result:
     from .._engine import real, simulated
-    from .user_code import decode
+    from .._engine.counters import Others
 
     how, engine, capacity = request["do"], wire.engine_of(request), request["capacity"]
     device = device_from_json(request["device"])
     if request["workload"]["parallel"]:
         device = with_collectives(device)
-    try:
-        pretend = engine == META and device.kind in ("cuda", "rocm")
-        workload = decode(request["workload"], cuda=pretend)
-    except BaseException as error:  # pytest's skip is not an Exception
-        message = f"the worker could not import what the mark names: {one_line(error)}"
-        return wire.unanswered(request, message)
+    others = Others(request.get("others_bytes"), request.get("own_bytes", 0))
     if engine == VIRTUAL:
         from .._virtual import dry_run
 
-        return dry_run.simulate(workload, device, capacity, request.get("others_bytes"))
+        return dry_run.simulate(workload, device, capacity, others)
     if engine == DEVICE:
-        return real.measure(
-            workload, device, capacity, request["free_ram"], request["others_bytes"]
-        )
+        return real.measure(workload, device, capacity, request["free_ram"], others)
     if how == SIMULATED:
-        identity = json.dumps([request["session"], request["workload"]])
+        identity = json.dumps([request[name] for name in ("session", "workload", "settings")])
         return simulated.simulate(workload, device, capacity, identity, defers=request["defers"])
     if how == "predict":
         return simulated.predict_batch(workload, device, capacity, request["budget"])
+    if how == "safety":
+        from .._engine.safety import check_safety
+
+        return check_safety(workload, device)
     if how == "dataset":
         from .dataset_length import dataset_length
 

@@ -110,7 +110,8 @@ def net():
 def ones(workload, device): return {"input": torch.ones(2, 8).half()}
 
 card = devices.local_device("any")
-result = real.measure(Workload(net, inputs=ones, precision="fp16"), card, card.total_bytes, 0, 0)
+workload = Workload(net, inputs=ones, precision="fp16")
+result = real.measure(workload, card, card.total_bytes, 0, real.Others())
 print(result.outcome, result.engine, result.nonfinite)
 """
     printed = subprocess.check_output([sys.executable, "-c", source], text=True)
@@ -143,11 +144,39 @@ def test_running_out_on_a_shared_card_is_no_evidence(small):
 
 
 @two_cards
-def test_only_a_card_that_works_counts():
+def test_a_busy_card_counts_but_comes_last():
     with stranger_leaving(4 * MIB):
         found = profile_hardware()
-    assert [card.index for card in found.accelerators] == list(range(1, torch.cuda.device_count()))
-    assert found.unusable[0].startswith("cuda:0")
+    assert [card.index for card in found.accelerators] == [*range(1, torch.cuda.device_count()), 0]
+    assert found.busy == (0,)
+    assert found.unusable == ()
+
+
+def test_a_run_whose_only_card_is_busy_stops_instead_of_using_the_cpu(run, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with stranger_leaving(4 * MIB):
+        done = run("-ofitcheck_wait=0.5", source="def test_it(): pass", fresh=True)
+    assert done.ret == 1
+    assert "is still busy after 0.5 s" in done.text
+
+
+def test_pytests_own_context_does_not_excuse_running_out(run):
+    source = """
+import pytest, torch
+
+def layer(): return torch.nn.Linear(2, 2)
+
+def fill(model, batch, optimizer):
+    held = []
+    for _ in range(4000):
+        held.append(torch.empty(64 << 20, dtype=torch.uint8, device="cuda"))
+
+def test_first(): torch.cuda.synchronize()
+
+@pytest.mark.fits(layer, step=fill, heal=False)
+def test_second(): pass
+"""
+    assert run("--fitcheck-probe=real", source=source, fresh=True).verdicts == ["too_big"]
 
 
 def test_a_test_that_runs_out_is_told_who_else_holds_memory(run):
@@ -201,6 +230,7 @@ import json, torch
 @pytest.mark.fits(memory={size}, params={{"gpus": "gpus"}})
 def test_it(n, gpus, fit):
     assert fit.device == fit.devices[0] and len(set(fit.devices)) == gpus
+    assert torch.empty(1, device="cuda").device == fit.device
     held = [torch.empty({size}, dtype=torch.uint8, device=device) for device in fit.devices]
     work(json.dumps([n, *(device.index for device in fit.devices)]), 1)
 """

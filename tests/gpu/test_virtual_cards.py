@@ -305,6 +305,8 @@ def test_the_private_interfaces_that_need_a_card():
     private.override_cuda_kernel(torch.ops.aten.erfc.default, wrap)
     torch.ones(3, device="cuda").erfc()
     assert calls == [(3,)]
+    private.once_cuda_starts(lambda: calls.append(private.exchange_card(1)))
+    assert (calls[-1], private.exchange_card(0)) == (0, 1)
     private.drop_blas_workspaces(torch.cuda)
     before = torch.cuda.memory_allocated()
     functional.linear(*torch.ones(2, 4, 4, device="cuda"))

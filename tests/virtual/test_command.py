@@ -1,5 +1,6 @@
 """``python -m pytest_fitcheck run``, and the runtime as any program sees it."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -221,3 +222,49 @@ def test_a_mistake_is_named(arguments, status, message):
     done = subprocess.run(on_cards(*arguments), capture_output=True, text=True)
     assert done.returncode == status
     assert message in done.stderr
+
+
+def test_a_card_that_shares_the_ram_gets_no_more_than_is_free():
+    source = """
+import torch
+from pytest_fitcheck import Workload
+from pytest_fitcheck._engine import devices, real
+
+def layer(): return torch.nn.Linear(2, 2)
+def step(model, batch, optimizer): torch.empty(SIZE << 30, dtype=torch.uint8, device="cuda")
+
+card = devices.local_device("any")
+for SIZE in (1, 3, 30):
+    workload = Workload(layer, step=step)
+    result = real.measure(workload, card, card.total_bytes, 2 << 30, real.Others())
+    print(result.outcome, result.message)
+"""
+    with contextlib.closing(VirtualMachine(DEVICES["l4"], 1, integrated=True)) as machine:
+        environment = os.environ | machine.environment(os.environ)
+        printed = subprocess.check_output(
+            [sys.executable, "-c", source], env=environment, text=True
+        )
+    shared = "unknown the card shares the system's RAM, of which only 2.0 GiB is free just now"
+    assert printed.splitlines() == ["ok ", shared, "oom "]
+
+
+def test_a_load_that_converts_goes_straight_to_the_card(tmp_path):
+    source = f"""
+import torch, transformers
+from pytest_fitcheck import Workload, load
+
+sizes = dict(hidden_size=1024, intermediate_size=1024, num_hidden_layers=4, vocab_size=64)
+saved = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+saved.bfloat16().save_pretrained({str(tmp_path)!r})
+original = transformers.LlamaForCausalLM.from_pretrained
+
+def from_pretrained(*args, **options):
+    model = original(*args, **options)
+    print(model.device, model.dtype)
+    return model
+
+from_pretrained.__wrapped__ = original
+transformers.LlamaForCausalLM.from_pretrained = from_pretrained
+load(Workload({str(tmp_path)!r}, precision="fp32"))
+"""
+    assert run("t4", source).stdout == "cuda:0 torch.float32\n"

@@ -40,18 +40,14 @@ FOREACH_DEVICE_LISTS = [
 CUDA_INITIALISER = (torch.cuda, "_lazy_init")
 
 
-class PassiveMode(TorchDispatchMode):
-    """It sees compiled code run, but not being compiled, so ``torch.compile`` still compiles."""
+class DispatchMode(TorchDispatchMode):
+    """A mode for dry runs. It sees compiled code run, but not being compiled."""
 
     supports_higher_order_operators = True
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
-
-
-class DispatchMode(PassiveMode):
-    """For dry runs, where it is known beforehand whether anything compiles."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -74,6 +70,16 @@ def peak_resets(device_type: str) -> list[tuple[Any, str]]:
     """The functions that every way of resetting a device's peak counters ends in."""
     names = (f"_{device_type}_resetPeakMemoryStats", "_accelerator_resetPeakStats")
     return [(_C, name) for name in names if hasattr(_C, name)]
+
+
+def once_cuda_starts(action: Callable[[], None]) -> None:
+    """Call ``action`` now if this process uses CUDA already, and else when it first does."""
+    torch.cuda._lazy_call(action)
+
+
+def exchange_card(index: int) -> int:
+    """Make a card current without giving it a context, and return the card that was current."""
+    return int(torch.cuda._maybe_exchange_device(index))
 
 
 def cuda_names_present() -> contextlib.AbstractContextManager[object]:
@@ -102,6 +108,18 @@ def has_storage(tensor: torch.Tensor) -> bool:
 
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """Return how often a tensor has been changed in place."""
+    return int(tensor._version)
+
+
+def is_unweighted_mean(loss_node: object) -> bool:
+    """Return whether a loss's autograd node takes the mean, with no weight for each class."""
+    mean = 1  # at::Reduction::Mean
+    weight = getattr(loss_node, "_saved_weight", None)
+    return getattr(loss_node, "_saved_reduction", None) == mean and weight is None
 
 
 def running_node_number() -> int:

@@ -17,8 +17,8 @@ from ..._core.project import is_users_module
 
 
 @contextlib.contextmanager
-def cuda_present(present: bool) -> Iterator[set[str]]:
-    """Yields the names of the user's modules that have asked so far."""
+def cuda_present(present: bool | None) -> Iterator[set[str]]:
+    """Yield the names of the user's modules that have asked so far. ``None`` tells the truth."""
     askers: set[str] = set()
 
     def answering(real: Any, pretended: Any) -> Any:
@@ -27,11 +27,11 @@ def cuda_present(present: bool) -> Iterator[set[str]]:
             if not is_users_module(caller):
                 return real()
             askers.add(caller["__name__"])
-            return pretended if present else real()
+            return real() if present is None else pretended
 
         return answer
 
-    answers = {"is_available": True, "device_count": 1, "current_device": 0}
+    answers = {"is_available": present, "device_count": int(bool(present)), "current_device": 0}
     with contextlib.ExitStack() as stack:
         for name, pretended in answers.items():
             stand_in = answering(getattr(torch.cuda, name), pretended)

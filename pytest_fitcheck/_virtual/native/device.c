@@ -134,7 +134,8 @@ static struct cudaDeviceProp properties_of(int device) {
       .regsPerBlock = 65536, .regsPerMultiprocessor = 65536, .totalConstMem = 64 << 10,
       .l2CacheSize = 4 << 20, .memoryBusWidth = BUS_BITS, .textureAlignment = 512, .memPitch = INT32_MAX,
       .unifiedAddressing = 1, .cooperativeLaunch = 1, .concurrentKernels = 1, .managedMemory = 1,
-      .canMapHostMemory = 1, .streamPrioritiesSupported = 1, .pciBusID = card_of(device)};
+      .canMapHostMemory = 1, .streamPrioritiesSupported = 1, .pciBusID = card_of(device),
+      .integrated = card->integrated};
   memcpy(properties.name, card->name, sizeof card->name);
   uuid_of(card_of(device), (unsigned char *)properties.uuid.bytes);
   return properties;
@@ -168,7 +169,7 @@ int cudaDeviceGetAttribute(int *value, int attribute, int device) {
     IS(MaxSharedMemoryPerMultiprocessor, p.sharedMemPerMultiprocessor)
     IS(MaxRegistersPerBlock, p.regsPerBlock) IS(MaxRegistersPerMultiprocessor, p.regsPerMultiprocessor)
     IS(L2CacheSize, p.l2CacheSize) IS(GlobalMemoryBusWidth, BUS_BITS) IS(MemoryClockRate, memory_clock_khz())
-    IS(ClockRate, 1500000) IS(PciBusId, p.pciBusID) IS(UnifiedAddressing, 1) IS(CooperativeLaunch, 1)
+    IS(Integrated, p.integrated) IS(ClockRate, 1500000) IS(PciBusId, p.pciBusID) IS(UnifiedAddressing, 1) IS(CooperativeLaunch, 1)
     IS(ConcurrentKernels, 1) IS(ManagedMemory, 1) IS(CanMapHostMemory, 1) IS(StreamPrioritiesSupported, 1)
     case VIRTUAL_MEMORY_MANAGEMENT: *value = 1; break;
     default: *value = 0;  // the rest ask whether the card has some feature

@@ -56,14 +56,14 @@ int nvmlDeviceGetMemoryInfo(intptr_t handle, struct { uint64_t total, free, used
   memory->total = machine()->total_bytes;
   memory->used = card_usage(handle - 1, NULL, NULL);
   memory->free = memory->total - memory->used;
-  return 0;
+  return machine()->integrated ? NOT_SUPPORTED : 0;
 }
 
 int nvmlDeviceGetMemoryInfo_v2(intptr_t handle, struct { unsigned version; uint64_t total, reserved, free, used; } *memory) {
   memory->total = machine()->total_bytes, memory->reserved = 0;
   memory->used = card_usage(handle - 1, NULL, NULL);
   memory->free = memory->total - memory->used;
-  return 0;
+  return machine()->integrated ? NOT_SUPPORTED : 0;
 }
 
 typedef struct { unsigned pid; uint64_t bytes; unsigned instance, compute_instance; } Process;

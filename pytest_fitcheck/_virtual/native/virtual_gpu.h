@@ -17,7 +17,7 @@ enum { MAX_HOLDERS = 4096, MAX_VISIBLE = 1024 };
 typedef struct { int32_t pid, card; uint64_t bytes; } Holder;
 typedef struct {  // machine.py writes the first two lines, and reads the peaks
   char name[96];
-  uint64_t total_bytes, context_bytes, bandwidth, count, capability, multiprocessors, threads, serial;
+  uint64_t total_bytes, context_bytes, bandwidth, count, capability, multiprocessors, threads, serial, integrated;
   uint64_t holders_in_use;
   Holder holders[MAX_HOLDERS];
   uint64_t peaks[];

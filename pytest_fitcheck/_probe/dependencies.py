@@ -1,0 +1,69 @@
+"""The things outside a request that a dry run's result depends on, and their present states.
+
+A dependency is a kind, a colon and a name, as in ``variable:LAYER_WIDTH``.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import stat
+from collections.abc import Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+FILE, FOLDER, VARIABLE, MODULE = "file:", "folder:", "variable:", "module:"
+CURRENT_TEST = f"{VARIABLE}PYTEST_CURRENT_TEST"
+_LARGE_FILE = 8 << 20
+
+Dependencies = Mapping[str, str | None]
+"""Each dependency, and the state that it had."""
+
+
+def unchanged(dependencies: Dependencies) -> bool:
+    return all(state_of(name) == state for name, state in dependencies.items())
+
+
+def state_of(dependency: str) -> str | None:
+    """Return text that changes when the dependency does, or ``None`` if it does not exist."""
+    kind, colon, name = dependency.partition(":")
+    try:
+        return _READERS[kind + colon](name)
+    except (OSError, ValueError):
+        return None
+
+
+def _file(path: str) -> str:
+    status = os.stat(path)  # noqa: PTH116 (pathlib is several times slower)
+    if not stat.S_ISREG(status.st_mode):
+        return "not a plain file"
+    version = f"{status.st_size}@{status.st_mtime_ns}@{status.st_ctime_ns}"
+    return version if status.st_size > _LARGE_FILE else _content(path, version)
+
+
+@functools.lru_cache(maxsize=8192)
+def _content(path: str, version: str) -> str:
+    return _hash(Path(path).read_bytes())
+
+
+def _folder(path: str) -> str:
+    names = sorted(entry.name for entry in Path(path).iterdir() if entry.name != "__pycache__")
+    return _hash(ascii(names).encode())
+
+
+def _variable(name: str) -> str | None:
+    """Only a digest is stored, since the value may be a token."""
+    return _hash(os.fsencode(os.environ[name])) if name in os.environ else None
+
+
+def _module(name: str) -> str | None:
+    spec = PathFinder.find_spec(name)
+    return spec.origin or str(list(spec.submodule_search_locations or ())) if spec else None
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+_READERS = {FILE: _file, FOLDER: _folder, VARIABLE: _variable, MODULE: _module}
