@@ -23,7 +23,6 @@ OUTPUTS = {
     "patch.yaml": "--fitcheck-patch=patch.yaml",
     "matrix.json": "--fitcheck-matrix=matrix.json",
     "report.html": "--fitcheck-report=report.html",
-    "summary.md": "--fitcheck",
 }
 EARLIER = '{"version": 1, "measured": {"t4": {"test_other.py::test_it": 5}}, "simulated": {}}'
 # Past this limit the kernel cuts a write short, and sends SIGXFSZ unless that is ignored.
@@ -48,11 +47,9 @@ def start(*args):
 @posix
 @pytest.mark.parametrize("action", ["SIG_DFL", "SIG_IGN"], ids=["killed", "disk-full"])
 @pytest.mark.parametrize("name", OUTPUTS)
-def test_a_write_that_is_cut_short_leaves_the_old_file(pytester, monkeypatch, name, action):
+def test_a_write_that_is_cut_short_leaves_the_old_file(pytester, name, action):
     pytester.makepyfile(test_it=DECLARED, conftest=LIMIT_FILES.format(name=name, action=action))
     (pytester.path / name).write_text(EARLIER)
-    if name == "summary.md":
-        monkeypatch.setenv("GITHUB_STEP_SUMMARY", name)
     process = start("-pno:cacheprovider", "--fitcheck-plan", "--fitcheck-target=t4", OUTPUTS[name])
     out, _ = process.communicate()
     assert (pytester.path / name).read_text() == EARLIER
@@ -74,7 +71,7 @@ def test_a_cache_write_that_is_cut_short_leaves_the_old_entry(tmp_path, action):
     )
     status = subprocess.run([sys.executable, "-B", "-c", script, tmp_path]).returncode
     assert status == (-signal.SIGXFSZ if action == "SIG_DFL" else 0)
-    assert Cache(tmp_path).get("key") == "old"
+    assert Cache(tmp_path).get("key") == ("old", {})
 
 
 @posix

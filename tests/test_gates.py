@@ -88,7 +88,7 @@ def test_require(run, fake_card, xdist):
 def test_require_never_trusts_the_cached_profile(run, monkeypatch):
     asked = []
     monkeypatch.setattr("pytest_fitcheck._profiles.hardware._torch_build", lambda: "cuda = '12'")
-    answer = {"devices": [], "unusable": []}
+    answer = {"devices": [], "busy": [], "unusable": []}
     monkeypatch.setattr(
         "pytest_fitcheck._probe.client.Worker.ask", lambda *a, **k: asked.append(a) or answer
     )

@@ -121,7 +121,7 @@ class _Centred(nn.Module):
 
 
 def rows(workload, device):
-    return {"input": torch.randn(workload.batch_size, 64, device=device)}
+    return {"input": torch.ones(workload.batch_size, 64, device=device)}
 
 
 def summed(model, batch, optimizer):
@@ -131,6 +131,11 @@ def summed(model, batch, optimizer):
 def contrastive(model, batch, optimizer):
     output = model(**batch)
     (output @ output.T).logsumexp(1).mean().backward()
+
+
+def hardest_rows(model, batch, optimizer):
+    losses = model(**batch).square().mean(1)
+    losses.topk(min(64, len(losses))).values.mean().backward()
 
 
 def in_pairs(model, batch, optimizer):
@@ -145,6 +150,7 @@ def in_pairs(model, batch, optimizer):
         (layers, in_pairs, None),
         (layers, summed, "the mean of its parts' gradients is not the whole batch's"),
         (layers, contrastive, "the mean of its parts' gradients is not the whole batch's"),
+        (layers, hardest_rows, "the mean of its parts' gradients is not the whole batch's"),
         (batch_statistics, None, "the mean of its parts' gradients is not the whole batch's"),
         (normalised, None, "each forward pass updates 0.parametrizations.weight.0._u"),
     ],

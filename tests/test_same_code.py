@@ -17,6 +17,14 @@ class Config:
 
 CONFIG, SHARED = Config(), torch.empty(4096)
 
+KEY, FEW = "WIDTH", torch.tensor([4096])
+
+@functools.singledispatch
+def overloaded(value): return 0
+
+@overloaded.register
+def _(value: int): return WIDTH
+
 def width(): return WIDTH
 def by_default(width=4096): return width
 partial = functools.partial(by_default, width=4096)
@@ -60,6 +68,8 @@ def test_it(fit): assert fit.load().in_features == 64
         ("sizes.partial()", "sizes.partial.keywords['width'] = 64", "unknown"),
         ("sizes.Holder.width()", "sizes.Holder.WIDTH = 64", "fits"),
         ("len(sizes.SHARED)", "sizes.SHARED = sizes.SHARED[:64]", "unknown"),
+        ("int(sizes.FEW[0])", "sizes.FEW[0] = 64", "unknown"),
+        ("sizes.overloaded(1)", "sizes.WIDTH = 64", "fits"),
         ("sizes.width()", "sizes.width = mock.Mock(return_value=64)", "unknown"),
     ],
 )
@@ -79,7 +89,13 @@ def test_what_conftest_patches(run, pytester, width, patch, verdict):
         ("sizes.width()", "sizes.WIDTH = 64", ""),
         ("sizes.TABLE['width']", "monkeypatch.setitem(sizes.TABLE, 'width', 64)", ""),
         ("int(os.getenv('WIDTH', 4096))", "monkeypatch.setenv('WIDTH', '64')", ""),
+        ("sizes.TABLE['width']", "sizes.TABLE.update(width=64)", ""),
+        ("int(os.getenv(sizes.KEY, 4096))", "monkeypatch.setenv(sizes.KEY, '64')", ""),
+        ("64 * os.path.exists('sizes.py')", "monkeypatch.chdir('.')", ""),
         ("sizes.width()", "pass", "@mock.patch('sizes.WIDTH', 64)"),
+        ("sizes.width()", "pass", "@mock.patch.multiple(sizes, DTYPE=None, WIDTH=64)"),
+        ("sizes.TABLE['width']", "pass", "@mock.patch.dict(sizes.TABLE, width=64)"),
+        ("int(os.getenv('WIDTH', 4096))", "pass", "@mock.patch.dict(os.environ, WIDTH='64')"),
     ],
 )
 def test_what_a_fixture_will_patch_is_unknown(run, pytester, width, fixture, decorator):

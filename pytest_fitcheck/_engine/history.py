@@ -47,6 +47,8 @@ class History:
     def running(self, model: nn.Module, *, modules: bool) -> Iterator[None]:
         """Follow the steps of a loaded model. Hooks on ``modules`` would break a compiled graph."""
         self._loaded = self._count()
+        for tensor in (*model.parameters(), *model.buffers()):  # the steps may allocate nothing
+            self._label(tensor, WEIGHTS)
         backward = functools.partial(self._backward, torch.autograd.backward)
         with (
             self._attribution.running(model, modules=modules),

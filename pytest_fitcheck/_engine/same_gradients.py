@@ -1,8 +1,9 @@
-"""Running a user's own model or step on a few rows on the CPU, to see what healing would change."""
+"""Running a user's own model or step on the CPU, to see what healing would change."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Iterator
 
 import torch
@@ -17,11 +18,12 @@ from .._core.workload import Workload, arithmetic
 from . import private, steps
 from .build import Builder, enable_checkpointing
 from .inputs import InputSpec, make_batch
+from .operators import tensors_in
 from .site import Site
 from .tracker import CpuTracker
 from .weightless import loading_no_weights
 
-_MAX_BYTES = 4 * GIB
+_MAX_BYTES = GIB * 2
 _MAX_TRIES = 3
 # The relative differences that rounding explains, well above each format's precision.
 _TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 5e-2}
@@ -44,50 +46,66 @@ def compare_gradients(workload: Workload) -> dict[str, str]:
     dense = {"precision": "fp32", "compute_dtype": None} if workload.precision in QUANTIZED else {}
     site = _RandomWeights(Device(kind="cpu", name="", total_bytes=None))
     builder, failure = Builder(workload.replace(**dense, attention=None), site), ""
+    unsafe: dict[str, str] | None = None
     torch.manual_seed(0)
-    # A step may refuse some numbers of rows, as one that takes pairs does.
+    # Some losses differ only on few rows and some only on many, and a step may refuse a number.
     sizes = [size for size in divisors(workload.batch_size) if 1 < size < workload.batch_size]
+    few = [(2 * rows, rows) for rows in sizes[:_MAX_TRIES] or [1]]
     try:
         model = builder.build(pretrained=False)
         _switch_off_dropout(model)
-        for rows in sizes[:_MAX_TRIES] or [1]:
+        _vary(list(model.parameters()))
+        for whole, part in [*few, *((workload.batch_size, rows) for rows in sizes[-1:])]:
             try:
                 with CpuTracker("cpu", _MAX_BYTES):
-                    return _compare(model, builder, rows)
+                    unsafe = _compare(model, builder, whole, part) | (unsafe or {})
             except Exception as error:
-                failure = failure or one_line(error, 100)
+                failure = one_line(error, 100)
     except Exception as error:
         failure = one_line(error, 100)
-    return {"batch_size": f"its gradients could not be compared on a CPU: {failure}"}
+    if unsafe is None:
+        return {"batch_size": f"its gradients could not be compared on a CPU: {failure}"}
+    return unsafe
 
 
-def _compare(model: nn.Module, builder: Builder, rows: int) -> dict[str, str]:
-    """Compare a batch of twice ``rows`` rows with its halves, and with checkpointing."""
-    workload, profile = builder.workload.replace(batch_size=2 * rows), builder.profile
+def _compare(model: nn.Module, builder: Builder, rows: int, part_rows: int) -> dict[str, str]:
+    """Compare a batch's gradients with its parts', and with those under checkpointing."""
+    workload, profile = builder.workload.replace(batch_size=rows), builder.profile
     batch = make_batch(workload, InputSpec(model), torch.device("cpu"))
+    batch = private.tree_map_only(torch.Tensor, torch.clone, batch)
+    _vary(tensors_in(private.tree_leaves(batch)))
     tolerance, unsafe = _TOLERANCES[arithmetic(workload) or "fp32"], {}
 
-    def gradients(part: object) -> torch.Tensor:
-        torch.manual_seed(0)
-        return steps.gradients_of(model, workload, part)
-
-    def half(start: int) -> object:
+    def gradients(start: int, count: int) -> torch.Tensor:
         def cut(value: torch.Tensor) -> torch.Tensor:
-            return value[start : start + rows] if value.shape[:1] == (2 * rows,) else value
+            return value[start : start + count] if value.shape[:1] == (rows,) else value
 
-        return private.tree_map_only(torch.Tensor, cut, batch)
+        torch.manual_seed(0)
+        return steps.gradients_of(model, workload, private.tree_map_only(torch.Tensor, cut, batch))
 
     def differ(other: torch.Tensor) -> bool:
         return not (other - whole).norm() <= tolerance * whole.norm()
 
-    whole = gradients(batch)
-    if differ((gradients(half(0)) + gradients(half(rows))) / 2):
-        unsafe["batch_size"] = "the mean of its parts' gradients is not the whole batch's"
+    whole, starts = gradients(0, rows), range(0, rows, part_rows)
+    if differ(
+        sum((gradients(start, part_rows) for start in starts), torch.zeros(())) / len(starts)
+    ):
+        unsafe["batch_size"] = (
+            "the mean of its parts' gradients is not the whole batch's, as with a summed loss, "
+            "rows that interact, clipping or random draws"
+        )
     if profile and profile.supports_checkpointing and not workload.gradient_checkpointing:
-        enable_checkpointing(model)
-        if differ(gradients(batch)):
+        enable_checkpointing(model := copy.deepcopy(model))
+        if differ(gradients(0, rows)):
             unsafe["gradient_checkpointing"] = "its checkpointing changes the gradients"
     return unsafe
+
+
+def _vary(tensors: list[torch.Tensor]) -> None:
+    """Add noise to constant inputs and weights, which would hide how rows affect each other."""
+    for tensor in map(torch.Tensor.detach, tensors):
+        if tensor.is_floating_point() and tensor.numel() > 1 and tensor.min() == tensor.max():
+            tensor.add_(torch.rand_like(tensor) * (-0.5 if tensor.max() > 0 else 0.1))
 
 
 def _switch_off_dropout(model: nn.Module) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator
 from types import FunctionType
+from unittest import mock
 
 import pytest
 
@@ -16,8 +17,10 @@ from .._core.workload import Workload
 from .._probe.reads import Names, Reads, list_reads, names_in
 from .._probe.wire import functions_of
 
-_PATCHERS = {"setattr", "delattr", "setitem", "patch", "update", "setenv", "delenv"}
-_ENVIRONMENT = {"environ", "getenv", "setenv", "delenv"}
+_PATCHERS = {"setattr", "delattr", "patch", "setenv", "delenv", "setitem", "update"}
+_MUTATORS = {"[]", "setitem", "delitem", "update", "append", "extend", "insert", "pop", "clear"}
+_READS_VARIABLES = {"environ", "getenv"}
+_READS_FILES = {"open", "read_text", "read_bytes", "load", "load_file", "exists", "glob"}
 
 
 def changed_by_setup(item: pytest.Item, workload: Workload) -> str | None:
@@ -43,21 +46,36 @@ def _setup_code(item: pytest.Item) -> Iterator[tuple[str, Names]]:
         if isinstance(function, FunctionType) and is_users_module(function.__globals__):
             yield title, names_in(function.__code__)
         for patch in getattr(owner, "patchings", ()):
-            yield title, Names(("__name__",), (), (), (), (patch.attribute,))
+            patched = (patch, *patch.additional_patchers)
+            yield title, Names(("__name__",), (), (), (), tuple(each.attribute for each in patched))
+        for cell in getattr(owner, "__closure__", None) or ():
+            if type(patch := cell.cell_contents) is mock.patch.dict:
+                how = ("setenv", "setitem", "__name__")
+                yield title, Names(how, (), (), tuple(map(str, patch.values)), ())
 
 
 def _first_overlap(names: Names, reads: Reads) -> str | None:
-    used = {*names.globals, *names.imports, *names.attributes}
+    """Return what this code sets of the things that the functions read, or ``None``."""
+    used = {*names.globals, *names.imports, *names.attributes, *names.assigned}
     quoted = {part for text in names.strings for part in text.split(".")}
-    patched = quoted if used & _PATCHERS or "[]" in names.assigned else set()
-    for place in reads.values:
+    patched = {*names.assigned, *(quoted if used & {"[]", *_PATCHERS} else ())}
+    for place, value in reads.values.items():
         *_, owner, name = place.names
         names_owner = owner in used | quoted or "__name__" in used
-        if place.module and (
-            (name in {*patched, *names.assigned} and names_owner)
-            or (name in names.assigned and name in names.globals)
-        ):
+        replaces = name in patched and (names_owner or name in names.globals)
+        holds = value.kind == "entries" or (value.kind == "literal" and value.text[0] in "{[")
+        named = name in used or ("__name__" in used and any(repr(k) in value.text for k in quoted))
+        if place.module and (replaces or (holds and named and used & _MUTATORS)):
             return f"{owner}.{name}"
-    readers = [read for read in reads.names if _ENVIRONMENT & {*read.attributes, *read.globals}]
-    variables = (text for read in readers for text in read.strings if text.isupper())
-    return next((name for name in variables if name in patched and used & _ENVIRONMENT), None)
+    read = {name for each in reads.names for name in (*each.attributes, *each.globals)}
+    if "chdir" in used and read & _READS_FILES:
+        return "the current folder"
+    sets_variables = used & {"setenv", "delenv"} or (
+        "environ" in used and used & {*_MUTATORS, "dict"}
+    )
+    if not (sets_variables and read & _READS_VARIABLES):
+        return None
+    variables = set(filter(str.isupper, quoted))
+    texts = [text for each in reads.names for text in each.strings]
+    texts += [value.text.strip("'") for value in reads.values.values()]
+    return next(filter(variables.__contains__, texts), None) if variables else "the environment"

@@ -13,6 +13,7 @@ import enum
 import functools
 import hashlib
 import json
+import math
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -26,7 +27,7 @@ from .._core.project import is_users_module
 MAIN_IN_WORKER = "__fitcheck_main__"
 """The name under which the worker imports a script, so that its main block does not run."""
 
-_MAX_TEXT = 10_000
+_MAX_TEXT, _MAX_SIZES = 10_000, 4
 _SCALARS = (type(None), bool, int, float, complex, str, bytes)
 _WRAPPED_BY = {
     staticmethod: ("__func__",),
@@ -99,7 +100,11 @@ def names_in(code: CodeType) -> Names:
         if isinstance(name, CodeType):
             for field, names in names_in(name)._asdict().items():
                 found[field].update(dict.fromkeys(names))
-        elif operation == "STORE_SUBSCR":
+        elif isinstance(name, tuple):  # the names of keyword arguments, for one
+            found["strings"].update(dict.fromkeys(n for n in name if isinstance(n, str)))
+        elif operation == "KW_NAMES":
+            found["strings"].update(dict.fromkeys(code.co_consts[instruction.arg or 0]))
+        elif operation in ("STORE_SUBSCR", "DELETE_SUBSCR"):
             found["assigned"]["[]"] = None
         elif isinstance(name, str) and not name.startswith("@"):
             if operation in ("STORE_ATTR", "STORE_GLOBAL"):
@@ -173,6 +178,9 @@ class _Walk:
     def _note_use(self, value: object) -> None:
         if isinstance(value, FunctionType) and is_users_module(value.__globals__):
             self._follow_names(value)
+        elif isinstance(value, FunctionType) and "registry" in vars(value):  # singledispatch
+            for overload in filter(_is_patch, vars(value)["registry"].values()):
+                self._follow_names(overload)
         elif not isinstance(value, ModuleType):
             owner = value if isinstance(value, type) or _is_routine(value) else type(value)
             self._note_library(str(getattr(owner, "__module__", None) or "builtins"))
@@ -258,7 +266,11 @@ def _summary(value: object) -> str:
     if isinstance(value, list | tuple | dict | set):
         return f"{name} {len(value)}"
     if _is_a(value, "Tensor", "ndarray"):
-        return " ".join(str(getattr(value, fact, "")) for fact in ("shape", "dtype", "is_meta"))
+        facts = [str(getattr(value, fact, "")) for fact in ("shape", "dtype", "is_meta")]
+        # A few integers may be sizes. Other values may be random, and differ harmlessly.
+        few = math.prod(getattr(value, "shape", ())) <= _MAX_SIZES and "int" in facts[1]
+        readable = few and str(getattr(value, "device", "cpu")) == "cpu"
+        return f"{facts} {getattr(value, 'tolist')() if readable else ''}"  # noqa: B009
     if _is_a(value, "Module") and (parameters := getattr(value, "parameters", None)):
         return f"{name} {[_summary(parameter) for parameter in parameters()]}"
     return "function" if _is_routine(value) else name

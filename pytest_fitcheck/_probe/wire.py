@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import inspect
 import json
 import os
 import sys
@@ -107,11 +108,21 @@ def _reference(function: Any, field: str) -> dict[str, str]:
         file = getattr(module, "__file__", None)
     bound = getattr(function, "__self__", None)
     if "<" in name or file is None or not (bound is None or isinstance(bound, type)):
+        wrapper = "<locals>" in name and any(map(callable, _closed_over(function)))
         raise InvalidInput(
             f"{field} must be defined at the top level of a file, so that the dry run can "
             f"import it; {getattr(function, '__qualname__', type(function).__name__)} is not"
+            + (" (a decorator needs functools.wraps)" if wrapper else "")
         )
     return {"module": function.__module__, "name": name, "file": str(Path(file).resolve())}
+
+
+def _closed_over(function: object) -> list[object]:
+    return (
+        list(inspect.getclosurevars(function).nonlocals.values())
+        if inspect.isfunction(function)
+        else []
+    )
 
 
 def _resolve(reference: Mapping[str, str]) -> Any:

@@ -10,6 +10,7 @@ import torch
 from support import on_cards, virtual_gpu
 
 from pytest_fitcheck import InvalidInput, Unsupported, Workload, check
+from pytest_fitcheck._core import native
 from pytest_fitcheck._virtual import build, toolchain
 
 
@@ -38,7 +39,7 @@ def test_a_folder_that_cannot_be_trusted_is_passed_over(tmp_path, monkeypatch, f
         (cache / "pytest-fitcheck").chmod(0o777)
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    fallback = build._private_folder()
+    fallback = native._private_folder()
     assert fallback.parent == tmp_path
     fallback.chmod(0o777)
     with pytest.raises(Unsupported, match="set XDG_CACHE_HOME"):
