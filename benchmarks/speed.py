@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from pytest_fitcheck import Workload
 from pytest_fitcheck._checker import Checker, CheckerSettings
-from pytest_fitcheck._probe.prober import host_worker
+from pytest_fitcheck._worker.prober import host_worker
 
 # Hidden size, MLP size, layers and heads of the Llama 3.1 models.
 SHAPES = {

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from ._api import load as load
     from ._api import profile_hardware as profile_hardware
     from ._api import profile_model as profile_model
-    from ._core.batch_search import BatchPlan as BatchPlan
     from ._core.decision import Attempt as Attempt
     from ._core.decision import Decision as Decision
     from ._core.decision import Verdict as Verdict
@@ -29,15 +28,16 @@ if TYPE_CHECKING:
     from ._core.errors import Unsupported as Unsupported
     from ._core.result import ModelProfile as ModelProfile
     from ._core.workload import Workload as Workload
-    from ._datasets import profile_dataset as profile_dataset
+    from ._datasets.api import profile_dataset as profile_dataset
+    from ._datasets.summary import DatasetProfile as DatasetProfile
+    from ._decide.batch_search import BatchPlan as BatchPlan
     from ._fit import Fit as Fit
-    from ._profiles.datasets import DatasetProfile as DatasetProfile
     from ._watch.watch import Watch as Watch
 
 _HOMES = {
     "Attempt": "._core.decision",
-    "BatchPlan": "._core.batch_search",
-    "DatasetProfile": "._profiles.datasets",
+    "BatchPlan": "._decide.batch_search",
+    "DatasetProfile": "._datasets.summary",
     "Decision": "._core.decision",
     "Device": "._core.device",
     "DoesNotFit": "._core.errors",
@@ -56,7 +56,7 @@ _HOMES = {
     "classify_error": "._core.error_kinds",
     "find_batch_size": "._api",
     "load": "._api",
-    "profile_dataset": "._datasets",
+    "profile_dataset": "._datasets.api",
     "profile_hardware": "._api",
     "profile_model": "._api",
 }

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from ._core.errors import InvalidInput, Unsupported
-from ._profiles.catalogue import catalogue, parse_target
+from ._hardware.catalogue import catalogue, parse_target
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as in a shell
 

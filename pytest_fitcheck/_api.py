@@ -10,22 +10,22 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ._checker import Checker, CheckerSettings
-from ._core.batch_search import MAX_BATCH, BatchPlan, candidates, search_callable
-from ._core.decide import finding
 from ._core.decision import Decision
 from ._core.device import Hardware, Target
 from ._core.errors import DoesNotFit, InvalidInput, Undecidable, Unsupported, unknown_name
-from ._core.ladder import Limits
-from ._core.permissions import Permissions
 from ._core.result import ModelProfile, Outcome, Result
-from ._core.support import serves
 from ._core.units import parse_size
 from ._core.workload import Workload, open_sizes
+from ._decide.batch_search import MAX_BATCH, BatchPlan, candidates, search_callable
+from ._decide.decide import finding
+from ._decide.fallback_search import Limits
+from ._decide.permissions import Permissions
 from ._engines import PROBES, require_virtual_gpu
 from ._fit import ASSIGNED, Fit
-from ._probe.client import Worker
-from ._probe.prober import host_worker
-from ._probe.virtual_workers import VirtualWorkers
+from ._hardware.support import serves
+from ._worker.client import Worker
+from ._worker.prober import host_worker
+from ._worker.virtual_workers import VirtualWorkers
 
 if TYPE_CHECKING:
     from torch import nn

@@ -9,27 +9,28 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ._borrower import Borrower
-from ._core.batch_search import MAX_BATCH, search_workload
-from ._core.decide import decide
 from ._core.decision import Decision, Verdict
-from ._core.declared import declared_result, refusal, with_stated_need
 from ._core.device import Device, Hardware, Target
 from ._core.errors import FitcheckError, InvalidInput, Unsupported
-from ._core.ladder import Limits
-from ._core.permissions import SAFE, Permissions
 from ._core.result import DECLARED, Outcome, Result
-from ._core.scaling import cards_needed
-from ._core.support import build_notes, require_support
-from ._core.trial import Trial
 from ._core.workload import Workload, changes, open_sizes, require_trainable
+from ._decide.batch_search import MAX_BATCH, search_workload
+from ._decide.decide import decide
+from ._decide.declared import declared_result, refusal, with_stated_need
+from ._decide.fallback_search import Limits
+from ._decide.permissions import SAFE, Permissions
+from ._decide.scaling import cards_needed
+from ._decide.search_step import Trial
 from ._engines import Engines
-from ._probe.cache import Cache
-from ._probe.client import Worker
-from ._probe.prober import Prober, Progress, host_worker
-from ._probe.virtual_workers import VirtualWorkers
-from ._profiles import hardware, host
-from ._profiles.catalogue import catalogue, kind_of, parse_target
+from ._hardware import host
+from ._hardware import profile as hardware
+from ._hardware.catalogue import catalogue, kind_of, parse_target
+from ._hardware.support import build_notes, require_support
+from ._scheduling.lease import Borrower
+from ._worker.cache import Cache
+from ._worker.client import Worker
+from ._worker.prober import Prober, Progress, host_worker
+from ._worker.virtual_workers import VirtualWorkers
 
 
 @dataclass(frozen=True, kw_only=True)

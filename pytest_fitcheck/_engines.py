@@ -6,13 +6,13 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from ._borrower import Borrower
 from ._core.device import Target
 from ._core.errors import InvalidInput, Unsupported
 from ._core.result import Outcome, Result
 from ._core.workload import Workload
-from ._probe.prober import Prober
+from ._scheduling.lease import Borrower
 from ._virtual.toolchain import find_toolchain
+from ._worker.prober import Prober
 
 PROBES = ("auto", "simulate", "virtual", "real")
 _CLEAR_MISS = 1.5  # a simulated need of this many capacities is not worth a real run

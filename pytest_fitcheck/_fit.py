@@ -14,8 +14,8 @@ from ._core.workload import DEFAULT_SEQ_LEN, DEFAULTS, Workload
 if TYPE_CHECKING:
     import torch
 
-    from ._engine.build import Builder
-    from ._engine.inputs import InputSpec
+    from ._models.build import Builder
+    from ._steps.inputs import InputSpec
 
 # Left out of a mark, these get their value from the model or the device.
 _FROM_THE_MODEL = ("task", "precision", "compute_dtype", "seq_len")
@@ -102,7 +102,7 @@ class Fit:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the weights that are not quantized: fp32 under mixed precision."""
-        from ._engine.precision import weight_dtype
+        from ._models.precision import weight_dtype
 
         precision = self.precision
         compute = self.compute_dtype if precision in QUANTIZED else None
@@ -113,7 +113,7 @@ class Fit:
 
         A Hub id or a folder gets its pretrained weights unless ``weights="random"``.
         """
-        from ._engine.inputs import InputSpec
+        from ._steps.inputs import InputSpec
 
         if weights not in ("pretrained", "random"):
             raise unknown_name("weights", weights, ("pretrained", "random"))
@@ -125,7 +125,7 @@ class Fit:
 
     def batch(self) -> Any:
         """Random inputs on ``device`` for one micro-batch, as the dry run used them."""
-        from ._engine.inputs import make_batch
+        from ._steps.inputs import make_batch
 
         self._read.update(("batch_size", "seq_len"))
         self._survey()
@@ -138,7 +138,7 @@ class Fit:
         the whole batch however it is padded. ``shifted`` says that the first label of a row is
         never predicted; by default, that follows from ``task``.
         """
-        from ._engine.splitting import split_batch
+        from ._steps.splitting import split_batch
 
         self._read.update(("batch_size", "grad_accum"))
         predicts_next, per_row = self.task in ("causal-lm", "image-text-to-text"), None
@@ -152,25 +152,25 @@ class Fit:
 
     def optimizer(self, model: torch.nn.Module, **options: Any) -> torch.optim.Optimizer:
         """The mark's optimizer over the trainable parameters, with ``options`` such as ``lr``."""
-        from ._engine.steps import make_optimizer
+        from ._steps.steps import make_optimizer
 
         return make_optimizer(self._workload.optimizer, model, **options)
 
     @property
     def _hardware(self) -> Device:
-        from ._engine.devices import device_of_rank, local_device
+        from ._hardware.devices import device_of_rank, local_device
 
         device = self._devices[0] if self._devices else local_device(self._workload.device)
         return device_of_rank(device) if self._workload.parallel else device
 
     def _builder(self) -> Builder:
-        from ._engine.build import Builder
-        from ._engine.site import Site
+        from ._models.build import Builder
+        from ._models.context import Site
 
         return Builder(self._workload, Site(self._hardware))
 
     def _survey(self) -> None:
-        from ._engine.inputs import InputSpec
+        from ._steps.inputs import InputSpec
 
         if self._inputs is None and self._workload.model is not None:
             builder = self._builder()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ._plugin import options
-from ._worker import mark_decorator
+from ._user_code import mark_decorator
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -40,7 +40,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_terminal_summary(terminalreporter: Any) -> None:
     reports = [report for group in terminalreporter.stats.values() for report in group]
     if watched := [report for report in reports if "watch" in getattr(report, "fitcheck", ())]:
-        from ._plugin.watching import write_summary
+        from ._plugin.hooks.watching import write_summary
 
         write_summary(terminalreporter, watched)
 
@@ -48,7 +48,7 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
 @pytest.fixture
 def fit_watch(request: pytest.FixtureRequest) -> Iterator[Watch]:
     """Hooks on a model's layers, which are removed when the test ends."""
-    from ._plugin.watching import watching
+    from ._plugin.hooks.watching import watching
 
     yield from watching(request)
 

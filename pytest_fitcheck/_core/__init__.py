@@ -1,1 +1,1 @@
-"""Records and policy. Nothing here imports pytest or torch."""
+"""Shared types and small utilities. Nothing here imports pytest or torch."""

@@ -14,16 +14,16 @@ import pytest
 from .._checker import Checker
 from .._core.errors import InvalidInput
 from .._engines import require_virtual_gpu
-from .busy_cards import BusyCardHooks
-from .containment import Containment
-from .current_card import CurrentCardHooks
-from .gatekeeper import Gatekeeper
-from .gauge import Gauge
-from .metering import Metering
-from .neighbours import LastFailed, TimeoutWatcher
+from .hooks.busy_cards import BusyCardHooks
+from .hooks.current_card import CurrentCardHooks
+from .hooks.failure_cleanup import Containment
+from .hooks.fit_check import Gatekeeper
+from .hooks.metering import Metering
+from .hooks.neighbours import LastFailed, TimeoutWatcher
+from .hooks.reporting import Reporter
+from .hooks.requirement import Requirement
+from .lazy_meter import Gauge
 from .progress import ProgressLine
-from .reporter import Reporter
-from .requirement import Requirement
 from .settings import read_settings
 from .state import CHECKER
 
@@ -53,8 +53,8 @@ def activate(config: pytest.Config) -> None:
     # pytest calls the last of these first, so a test is set up from the bottom of the list.
     parts: list[Any] = [TimeoutWatcher(), Metering(settings, checker, gauge), CurrentCardHooks()]
     if worker:
-        from .._probe.ledger import Ledger
-        from .scheduler import Scheduler
+        from .._scheduling.ledger import Ledger
+        from .hooks.scheduling import Scheduler
 
         ledger = Ledger(folder, worker["workerid"])
         checker.borrower.lender = Scheduler(settings, checker, ledger, gauge, progress)

@@ -8,10 +8,10 @@ from typing import Any
 import pytest
 
 from .._checker import Checker
-from .._core import fleet
+from .._ci import fleet
+from .._ci.gates import growth
 from .._core.decision import SKIPS
 from .._core.device import on_virtual_cards
-from .._core.gates import growth
 from .._core.result import SIMULATED, metered_source
 from .._report import siblings
 from .._report.run import Run, count

@@ -10,8 +10,8 @@ from .._core.device import Hardware
 from .._core.errors import FitcheckError
 from .._core.workload import Workload, open_sizes
 from .._fit import Fit
+from .hooks.neighbours import excuse_from_health_check
 from .marker import read_marks
-from .neighbours import excuse_from_health_check
 from .state import CHECKER, FIT, RULING
 
 

@@ -14,8 +14,8 @@ import pytest
 
 from .._core.project import is_users_module
 from .._core.workload import Workload
-from .._probe.reads import Names, Reads, list_reads, names_in
-from .._probe.wire import functions_of
+from .._user_code.encoding import functions_of
+from .._user_code.reads import Names, Reads, list_reads, names_in
 
 _PATCHERS = {"setattr", "delattr", "patch", "setenv", "delenv", "setitem", "update"}
 _MUTATORS = {"[]", "setitem", "delitem", "update", "append", "extend", "insert", "pop", "clear"}

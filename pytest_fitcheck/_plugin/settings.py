@@ -9,15 +9,15 @@ from pathlib import Path
 import pytest
 
 from .._checker import CheckerSettings
+from .._ci.gates import CONDITIONS, Gates
+from .._ci.lockfile import Recorded, read_peaks
 from .._core.errors import InvalidInput
-from .._core.gates import CONDITIONS, Gates
-from .._core.ladder import Limits
-from .._core.lockfile import Recorded, read_peaks
 from .._core.units import parse_size
+from .._decide.fallback_search import Limits
 from .._engines import PROBES
-from .._profiles.catalogue import catalogue, parse_target
-from .._profiles.requirement import parse_requirement
-from .lanes import LaneFilter, read_lanes
+from .._hardware.catalogue import catalogue, parse_target
+from .._hardware.requirement import parse_requirement
+from .hooks.lanes import LaneFilter, read_lanes
 from .reading import Reader, a_share, name_list, one_of, seconds, whole_number, writable
 
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .._checker import Checker
     from .._core.device import Device
     from .._fit import Fit
-    from .ruling import Ruling
+    from .item_decision import Ruling
 
 CHECKER: pytest.StashKey[Checker] = pytest.StashKey()
 RULING: pytest.StashKey[Ruling | None] = pytest.StashKey()

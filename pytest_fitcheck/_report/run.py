@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._ci.fleet import Lanes
+from .._ci.lockfile import Peaks
 from .._core.decision import Verdict
-from .._core.fleet import Lanes
-from .._core.lockfile import Peaks
 from .._core.result import MEASURED, SIMULATED, metered_source
 from .._core.units import format_size
 

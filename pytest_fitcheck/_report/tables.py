@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from .._ci.fleet import card_for
 from .._core.decision import Verdict
-from .._core.fleet import card_for
 from .._core.result import SIMULATED, VIRTUAL
 from .._core.units import format_size
 from .run import Case, Run

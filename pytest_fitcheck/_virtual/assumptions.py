@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._engine.guesses import CHOOSERS, chosen_indices
-from .._engine.operators import tensors_in
+from .._tracing.guesses import CHOOSERS, chosen_indices
+from .._tracing.operators import tensors_in
 from . import values
 from .runtime import ALL_FALSE, ALL_TRUE, ASSUMED, REAL
 

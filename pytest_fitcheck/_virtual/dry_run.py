@@ -13,19 +13,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .. import _torch_compat as private
+from .._allocator.runtime import NCCL_NOTE
 from .._core.device import VIRTUAL_GPU_VARIABLE, Device
 from .._core.result import Outcome, Result
-from .._core.runtime import NCCL_NOTE
 from .._core.workload import Workload
-from .._engine import private
-from .._engine.counters import Counters, Others
-from .._engine.flash import flash_attention_by
-from .._engine.guesses import OBJECTIONS, assumption_note, undecided
-from .._engine.real import counted
-from .._engine.simulator.cluster import fake_group
+from .._dryrun.counters import Counters, Others
+from .._dryrun.real import counted
+from .._models.flash import flash_attention_by
+from .._simulator.cluster import fake_group
+from .._tracing.guesses import OBJECTIONS, assumption_note, undecided
 from . import kernels, runtime, values
+from .context import VirtualSite
 from .findings import Findings, listed, read_findings
-from .site import VirtualSite
 
 # benchmarks/scripts.py gives these figures.
 _CONTEXT_NOTE = (

@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._engine import private
-from .._engine.operators import info_of, tensors_in
+from .. import _torch_compat as private
+from .._tracing.operators import info_of, tensors_in
 from . import host_kernels, runtime, values
 from .assumptions import HAS_ASSUMPTION, MAY_ASSERT, assume_result, would_assert
 from .runtime import ASSUMED, UNKNOWN, UNWRITTEN, thread

@@ -9,9 +9,9 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from .._core.chips import chip_of
 from .._core.device import VIRTUAL_GPU_VARIABLE, Device
 from .._core.errors import Unsupported
+from .._hardware.chips import chip_of
 from .build import LIBRARY, built_folder
 
 MAX_CARDS = 1024

@@ -7,9 +7,9 @@ from collections import Counter
 
 import torch
 
+from .. import _torch_compat as private
 from .._core.errors import Undecidable
-from .._engine import private
-from .._engine.guesses import MAX_GUESSES, calling_line
+from .._tracing.guesses import MAX_GUESSES, calling_line
 from . import runtime
 from .runtime import ALL_FALSE, ALL_TRUE, ASSUMED, REAL, UNKNOWN, UNWRITTEN
 

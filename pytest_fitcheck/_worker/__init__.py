@@ -1,1 +1,1 @@
-"""What runs only in the worker process."""
+"""The process that does dry runs: its client, protocol, server and cache of results."""

@@ -6,8 +6,8 @@ from .._core.device import Device
 from .._core.errors import InvalidInput, Undecidable
 from .._core.result import DECLARED, Outcome, Result
 from .._core.workload import Workload
-from .._datasets import profile_dataset
-from .._engine import simulated
+from .._datasets.api import profile_dataset
+from .._simulator import simulated
 
 
 def dataset_length(workload: Workload, device: Device) -> Result:

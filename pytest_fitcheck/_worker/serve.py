@@ -11,15 +11,15 @@ import os
 import sys
 from typing import Any
 
+from .._allocator.runtime import with_collectives
 from .._core.device import device_from_json
 from .._core.errors import Undecidable, one_line
 from .._core.fields import QUANTIZED
 from .._core.result import DEVICE, MEASURED, META, SIMULATED, VIRTUAL, Result
-from .._core.runtime import with_collectives
 from .._core.workload import Workload
-from .._probe import wire
-from .._probe.sources import Sources
-from .._probe.torch_settings import apply_settings, settings_kept
+from .._user_code import encoding as wire
+from .._user_code.sources import Sources
+from .._user_code.torch_settings import apply_settings, settings_kept
 
 
 def main() -> None:
@@ -43,7 +43,7 @@ def main() -> None:
 
 def _answer(request: dict[str, Any], sources: Sources) -> dict[str, Any]:
     if request["do"] == "inspect":
-        from .._engine.devices import inspect_devices
+        from .._hardware.devices import inspect_devices
 
         return inspect_devices()
     if request["do"] == "import":
@@ -65,8 +65,8 @@ def _answer_on_rank(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _answer_here(request: dict[str, Any], sources: Sources) -> dict[str, Any]:
-    from .._engine.config import config_files
-    from .user_code import imported
+    from .._models.config import config_files
+    from .._user_code.importing import imported
 
     encoded, engine = request["workload"], wire.engine_of(request)
     user_code, keyed, spent = wire.runs_user_code(encoded), True, False
@@ -100,7 +100,7 @@ def _answer_here(request: dict[str, Any], sources: Sources) -> dict[str, Any]:
 
 def _import_libraries(workload: dict[str, Any]) -> None:
     """Import ahead of a dry run, so that the time does not count against its limit."""
-    names = ["pytest_fitcheck._engine.real", "pytest_fitcheck._engine.simulated"]
+    names = ["pytest_fitcheck._dryrun.real", "pytest_fitcheck._simulator.simulated"]
     if workload["lora"]:
         names.append("peft")
     if workload["precision"] in QUANTIZED or workload["optimizer"] == "adamw_8bit":
@@ -113,8 +113,9 @@ def _import_libraries(workload: dict[str, Any]) -> None:
 
 
 def _dry_run(request: dict[str, Any], workload: Workload) -> Result:
-    from .._engine import real, simulated
-    from .._engine.counters import Others
+    from .._dryrun import real
+    from .._dryrun.counters import Others
+    from .._simulator import simulated
 
     how, engine, capacity = request["do"], wire.engine_of(request), request["capacity"]
     device = device_from_json(request["device"])
@@ -133,7 +134,7 @@ def _dry_run(request: dict[str, Any], workload: Workload) -> Result:
     if how == "predict":
         return simulated.predict_batch(workload, device, capacity, request["budget"])
     if how == "safety":
-        from .._engine.safety import check_safety
+        from .._simulator.safety import check_safety
 
         return check_safety(workload, device)
     if how == "dataset":

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from pytest_fitcheck import _torch_compat as private
 from pytest_fitcheck._core.device import VIRTUAL_GPU_VARIABLE, on_virtual_cards
 from pytest_fitcheck._core.units import MIB
-from pytest_fitcheck._engine import private
 
 if not on_virtual_cards():
     pytest.skip("needs python -m pytest_fitcheck run", allow_module_level=True)
@@ -149,7 +149,7 @@ TRAINING = """
 import itertools
 import torch
 from torch import nn
-from pytest_fitcheck._engine import private
+from pytest_fitcheck import _torch_compat as private
 
 private.record_allocations(torch.cuda, 100_000)
 for width in (16, 1024):

@@ -228,7 +228,8 @@ def test_a_card_that_shares_the_ram_gets_no_more_than_is_free():
     source = """
 import torch
 from pytest_fitcheck import Workload
-from pytest_fitcheck._engine import devices, real
+from pytest_fitcheck._dryrun import real
+from pytest_fitcheck._hardware import devices
 
 def layer(): return torch.nn.Linear(2, 2)
 def step(model, batch, optimizer): torch.empty(SIZE << 30, dtype=torch.uint8, device="cuda")

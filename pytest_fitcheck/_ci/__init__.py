@@ -1,0 +1,1 @@
+"""Gates, lanes and the lock file of recorded peaks."""

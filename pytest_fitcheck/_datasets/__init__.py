@@ -1,0 +1,1 @@
+"""Counting the samples of a dataset file, and their tokens."""

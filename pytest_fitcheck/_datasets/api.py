@@ -1,0 +1,36 @@
+"""Profiling a dataset file with a model's tokenizer."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from .._core.errors import InvalidInput
+from .summary import DatasetProfile, profile_file
+
+
+def profile_dataset(
+    path: str | os.PathLike[str], *, tokenizer: Any = None, text_field: str | None = None
+) -> DatasetProfile:
+    """Count the samples of a JSON Lines, JSON, CSV, TSV, Parquet or text file, and their tokens.
+
+    ``tokenizer`` is a Hub id, a folder or a tokenizer; without one, tokens are an estimate.
+    ``text_field`` names the field to count. Raises ``InvalidInput`` for a file that cannot be
+    read for certain, and ``Undecidable`` for a tokenizer that cannot be loaded.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidInput(f"a dataset is the path of a file, not a {type(path).__name__}")
+    if not isinstance(text_field, str | None):
+        raise InvalidInput(f"text_field is the name of one field, not {text_field!r}")
+    file = Path(path).expanduser()
+    counting: dict[str, Any] = {}
+    if tokenizer is not None:
+        from .tokens import TokenCounter
+
+        counter = TokenCounter(tokenizer)
+        counting = {"count": counter, "token_source": counter.source}
+    try:
+        return profile_file(file, text_field=text_field, **counting)
+    except OSError as error:
+        raise InvalidInput(f"dataset {file} cannot be read: {error}") from error

@@ -1,0 +1,90 @@
+"""Opening a text file in the encoding that it was saved in."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from .._core.errors import InvalidInput
+
+MAX_RECORD = 8_000_000  # characters
+TOO_LARGE = f"the record is over the limit of {MAX_RECORD:,} characters"
+
+_BLOCK = 1 << 20
+_BOMS = (  # the mark of UTF-32 LE starts with that of UTF-16 LE
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+_ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")
+# UTF-8 sequences and undefined bytes, and the runs of high bytes that other scripts make.
+_NOT_WESTERN = re.compile(
+    rb"[\xc2\xc3][\x80-\xbf]|[\xe2-\xf4][\x80-\xbf]{2}|[\x81\x8d\x8f\x90\x9d\x00]"
+    rb"|[\xc0-\xff]{4}|[\x80-\xff]{6}"
+)
+
+
+def fault(path: Path, line: int, cause: object, unit: str = "line") -> InvalidInput:
+    return InvalidInput(f"{path}, {unit} {line}: {cause}")
+
+
+def detect_encoding(path: Path) -> str:
+    """An encoding that the whole file is valid in."""
+    with path.open("rb") as file:
+        head = file.read(4096)
+    if head.startswith(_ARCHIVES):
+        raise InvalidInput(f"{path} is an archive or a workbook; unpack it, or export it as CSV")
+    encoding = next((name for mark, name in _BOMS if head.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and head.count(0) > len(head) // 8:
+        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    invalid = _first_invalid(path, encoding)
+    if invalid is None:
+        return encoding
+    if encoding == "utf-8" and _is_windows_1252(path):
+        return "cp1252"
+    raise fault(path, *invalid)
+
+
+def lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    """Numbered lines, whatever their endings. Joined files have marks in the middle too."""
+    with path.open(encoding=encoding) as file:
+        number = 0
+        while line := file.readline(MAX_RECORD + 2):
+            number += 1
+            if len(line) > MAX_RECORD + 1:
+                raise fault(path, number, TOO_LARGE)
+            if line := line.lstrip("\ufeff").removesuffix("\x1a"):  # DOS ends a file with ^Z
+                yield number, line
+
+
+def _first_invalid(path: Path, encoding: str) -> tuple[int, str] | None:
+    """The first line that is not text in this encoding, and why."""
+    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    with path.open("rb") as file:
+        while True:
+            block = file.read(_BLOCK)
+            try:
+                text = decoder.decode(block, final=not block)
+            except UnicodeDecodeError as error:
+                line += error.object[: error.start].count(b"\n")
+                return line, "the text is not in one known encoding; save the file as UTF-8"
+            if "\0" in text:
+                line += text.count("\n", 0, text.index("\0"))
+                return line, "there is a NUL character; remove it, if this is a text file"
+            if not block:
+                return None
+            line += text.count("\n")
+
+
+def _is_windows_1252(path: Path) -> bool:
+    tail = b""
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK):
+            if _NOT_WESTERN.search(tail + block):
+                return False
+            tail = block[-8:]
+    return True

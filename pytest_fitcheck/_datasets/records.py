@@ -1,0 +1,242 @@
+"""Recognising a record's format, and turning it into what a model would read."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from .._core.errors import InvalidInput, unknown_name
+
+Message = dict[str, Any]
+Conversation = tuple[list[Message], list[Any] | None]  # the messages, and the tools on offer
+Side = str | Conversation
+Fields = dict[str, Any]
+Reader = Callable[[Fields], list[Side]]
+
+_TURNS = ("messages", "conversations", "conversation")
+_PROMPTS = ("instruction", "prompt", "question", "input")
+_CONTEXTS = ("input", "context")
+_ANSWERS = ("output", "response", "completion", "answer")
+_TEXTS = ("text", "content", "document", "sentence")
+FIELDS = frozenset((*_TURNS, *_PROMPTS, *_ANSWERS, *_TEXTS, "chosen", "rejected"))
+
+_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
+}
+_LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""", re.IGNORECASE)
+
+
+def field_name(name: str) -> str:
+    return name.strip().lower()
+
+
+def fields_of(record: Any) -> Fields:
+    """A record's values by lower-case name. A bare string or list gets the usual name."""
+    if isinstance(record, dict):
+        names = _names(tuple(record))
+        return record if names is None else dict(zip(names, record.values(), strict=True))
+    if isinstance(record, str):
+        return {"text": record}
+    if isinstance(record, list) and all(map(is_turn, record)):
+        return {"messages": record}
+    raise InvalidInput(f"expected an object or a string, not {record!r:.40}")
+
+
+def is_turn(value: Any) -> bool:
+    names = {field_name(str(key)) for key in value} if isinstance(value, dict) else set()
+    return bool(names & {"role", "from"} and names & {"content", "value", "tool_calls"})
+
+
+def recognise(first: Fields, text_field: str | None) -> tuple[str, Reader]:
+    """The format of a file's first record, and the function that reads every record."""
+    if text_field is not None:
+        if field_name(text_field) not in first:
+            raise unknown_name("text_field", text_field, first)
+        return _one_field(first, field_name(text_field))
+    if "chosen" in first and "rejected" in first:
+        return "preference", _preference
+    for name in _TURNS:
+        if name in first and not _is_prose(first[name]):
+            return _one_field(first, name)
+    prompts, answers, texts = (
+        [name for name in names if name in first] for names in (_PROMPTS, _ANSWERS, _TEXTS)
+    )
+    if prompts and len(answers) == 1 and (not texts or prompts[0] in ("instruction", "prompt")):
+        turns = _turns(first[prompts[0]]) is not None
+        read: Reader = functools.partial(_pair, prompts[0], answers[0])
+        preferred = frozenset(_PROMPTS[: _PROMPTS.index(prompts[0])])
+        return "chat" if turns else "alpaca", _without(preferred, read)
+    if len(texts) == 1 and not prompts and not answers:
+        return _one_field(first, texts[0])
+    rest = [name for name, value in first.items() if not _is_number_or_flag(value)]
+    # In a table without a header the names are sentences, and the first row would be lost.
+    if len(rest) == 1 and rest[0].isidentifier() and len(str(first[rest[0]]).split()) > 1:
+        record_format, read = _one_field(first, rest[0])
+        return record_format, _without(FIELDS - first.keys(), read)
+    names = ", ".join(f"{name!r:.40}" for name in first) or "no fields"
+    raise InvalidInput(
+        f"cannot tell which field holds the text (found {names}); name it with text_field"
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _names(keys: tuple[Any, ...]) -> tuple[str, ...] | None:
+    """The keys in lower case, or None if they already are."""
+    names = tuple(field_name(str(key)) for key in keys)
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise InvalidInput(f"two fields are named {twice!r}, letter case aside; rename one")
+    return None if names == keys else names
+
+
+def _without(names: frozenset[str], read: Reader) -> Reader:
+    """Refuses fields that show the first record to be incomplete, as they would go uncounted."""
+
+    def checked(fields: Fields) -> list[Side]:
+        if found := names.intersection(fields):
+            raise InvalidInput(f"the record has {min(found)!r}, which the first record lacks")
+        return read(fields)
+
+    return checked
+
+
+def _is_number_or_flag(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(re.fullmatch(r"[-+\d.,]+|true|false", value, re.IGNORECASE))
+    return isinstance(value, int | float)
+
+
+def _is_prose(value: Any) -> bool:
+    if not isinstance(value, str) or _LIST_OF_OBJECTS.match(value):
+        return False
+    return any(map(str.isalpha, value))
+
+
+def _one_field(first: Fields, name: str) -> tuple[str, Reader]:
+    turns = _turns(first[name])
+    if turns is None and (name not in _TURNS or _is_prose(first[name])):
+        return "text", lambda fields: [_text(_required(fields, name), name)]
+
+    def read(fields: Fields) -> list[Side]:
+        value = _required(fields, name)
+        if _is_prose(value):
+            raise InvalidInput(f"{name!r} is not a list of messages")
+        return [_conversation(fields, _messages(value, name, "user"))]
+
+    sharegpt = "from" in fields_of(turns[0]) if turns else name == "conversations"
+    return "sharegpt" if sharegpt else "chat", read
+
+
+def _pair(prompt: str, answer: str, fields: Fields) -> list[Side]:
+    reply = _messages(_required(fields, answer), answer, "assistant")
+    return [_conversation(fields, _prompt(fields, prompt) + reply)]
+
+
+def _preference(fields: Fields) -> list[Side]:
+    source = next((name for name in (*_PROMPTS, *_TURNS) if fields.get(name)), None)
+    sides: list[Side] = []
+    for name in ("chosen", "rejected"):
+        value = _required(fields, name)
+        if source is None and _turns(value) is None:
+            sides.append(_text(value, name))
+            continue
+        messages = _messages(value, name, "assistant")
+        if source and not (messages and messages[0]["role"] in ("system", "user")):
+            messages = _prompt(fields, source) + messages
+        sides.append(_conversation(fields, messages))
+    return sides
+
+
+def _prompt(fields: Fields, name: str) -> list[Message]:
+    value = _required(fields, name)
+    if _turns(value) is not None:
+        return _messages(value, name, "user")
+    parts = [_text(fields.get(part), part) for part in dict.fromkeys((name, *_CONTEXTS))]
+    messages = []
+    for exchange in _list(fields.get("history"), "history"):
+        if not isinstance(exchange, list) or len(exchange) != 2:
+            raise InvalidInput("'history' is not a list of [instruction, response] pairs")
+        for role, text in zip(("user", "assistant"), exchange, strict=True):
+            messages.append({"role": role, "content": _text(text, "history")})
+    return [*messages, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
+
+
+def _conversation(fields: Fields, messages: list[Message]) -> Conversation:
+    system = _text(fields.get("system") or fields.get("system_prompt"), "system")
+    if system and messages and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": system}, *messages]
+    return messages, _list(fields.get("tools"), "tools") or None
+
+
+def _messages(value: Any, name: str, role: str) -> list[Message]:
+    turns = _turns(value)
+    if turns is None:
+        return [{"role": role, "content": _text(value, name)}]
+    return [_message(turn, name) for turn in turns]
+
+
+def _message(turn: Any, name: str) -> Message:
+    if not is_turn(turn):
+        raise InvalidInput(
+            f"a message in {name!r} needs 'role' and 'content', or 'from' and 'value': {turn!r:.60}"
+        )
+    rest = {key: value for key, value in fields_of(turn).items() if value is not None}
+    role = field_name(str(rest.pop("role", "") or rest.pop("from", "")))
+    content = rest.pop("content", None) if "content" in rest else rest.pop("value", None)
+    if isinstance(content, list):
+        content = "".join(map(_part, content))
+    return {**rest, "role": _ROLES.get(role, role), "content": _text(content, "content")}
+
+
+def _part(part: Any) -> str:
+    fields = fields_of(part)
+    if not isinstance(fields.get("text"), str):
+        raise InvalidInput(f"a message has a part of type {fields.get('type')!r}; only text counts")
+    return str(fields["text"])
+
+
+def _turns(value: Any) -> list[Any] | None:
+    """The messages that a value holds, if it does. A table's cell holds them as text."""
+    if isinstance(value, str):
+        return _list(value, "the cell") if _LIST_OF_OBJECTS.match(value) else None
+    if isinstance(value, list):
+        return value if not value or isinstance(value[0], dict) else None
+    return [value] if is_turn(value) else None
+
+
+def _list(value: Any, name: str) -> list[Any]:
+    if isinstance(value, str) and value.strip():
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                value = parse(value)
+                break
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    if not isinstance(value, list) and _text(value, name).strip():
+        raise InvalidInput(f"{name} is not a valid JSON list: {value!r:.60}")
+    return value if isinstance(value, list) else []
+
+
+def _required(fields: Fields, name: str) -> Any:
+    if name not in fields:
+        raise InvalidInput(f"the record has no {name!r}, which the first record has")
+    return fields[name]
+
+
+def _text(value: Any, name: str) -> str:
+    if isinstance(value, str):
+        return value
+    if value is None or value != value:  # pandas writes a missing value as NaN
+        return ""
+    if isinstance(value, int | float):
+        return str(value)
+    raise InvalidInput(f"{name!r} holds a {type(value).__name__}, not text")

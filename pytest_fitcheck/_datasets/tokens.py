@@ -1,0 +1,113 @@
+"""Counting tokens with a model's own tokenizer and chat template."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from .._core.error_kinds import causes
+from .._core.errors import InvalidInput, Undecidable, one_line
+from .._models.hub import hub_trouble, is_path, require_answer
+
+_NETWORK_PACKAGES = ("httpx", "httpcore", "requests", "urllib3")
+
+
+class TokenCounter:
+    """Gives the untruncated length of a text, or of ``(messages, tools)``, with special tokens."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = load_tokenizer(tokenizer)
+        self._has_template = bool(self._tokenizer.chat_template)
+        name = self._tokenizer.name_or_path or type(self._tokenizer).__name__
+        template = "with its" if self._has_template else "which has no"
+        self.source = f"tokenizer of {name}, {template} chat template"
+
+    def __call__(self, sample: str | tuple[list[dict[str, Any]], list[Any] | None]) -> int:
+        if isinstance(sample, str):
+            return self._length(sample, add_special_tokens=True)
+        messages, tools = sample
+        if not self._has_template or not messages:
+            parts = [turn.get(key) for turn in messages for key in ("content", "tool_calls")]
+            return self("\n\n".join(str(part) for part in (tools, *parts) if part))
+        try:
+            text = self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+        except ImportError as error:
+            raise Undecidable(f"the chat template cannot run: {one_line(error)}") from error
+        except Exception as error:
+            raise InvalidInput(
+                f"the model's chat template refuses the record: {one_line(error)}"
+            ) from error
+        return self._length(text, add_special_tokens=False)  # the template writes them
+
+    def _length(self, text: str, **options: bool) -> int:
+        return len(self._tokenizer(text, truncation=False, verbose=False, **options)["input_ids"])
+
+
+def load_tokenizer(source: Any) -> Any:
+    """The tokenizer that ``source`` names or is. Remote code never runs."""
+    if isinstance(source, os.PathLike) or (isinstance(source, str) and is_path(source)):
+        return _from_folder(Path(source).expanduser())
+    if isinstance(source, str):
+        return _from_hub(source)
+    tokenizer = getattr(source, "tokenizer", source)  # a processor holds one
+    if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+        kind = type(source).__name__
+        raise InvalidInput(f"tokenizer is a Hub id, a folder or a transformers tokenizer: {kind}")
+    if _is_empty(tokenizer):
+        raise Undecidable(f"the {type(tokenizer).__name__} has no vocabulary")
+    return tokenizer
+
+
+def _from_folder(path: Path) -> Any:
+    folder = path.parent if path.is_file() else path
+    if not folder.is_dir():
+        raise InvalidInput(f"tokenizer {str(path)!r} is not a Hub id or a folder")
+    try:
+        return _load(str(folder), local_files_only=True)
+    except Exception as error:
+        raise _unloadable(str(folder), error) from error
+
+
+def _from_hub(name: str) -> Any:
+    with contextlib.suppress(Exception):  # the cache often holds the config alone
+        return _load(name, local_files_only=True)
+    try:
+        # transformers hides an unreachable Hub behind whichever files are cached.
+        require_answer(name)
+    except Exception as error:
+        if not type(error).__name__.endswith("EntryNotFoundError"):
+            trouble = hub_trouble(name, error)
+            raise Undecidable(f"no tokenizer: {trouble}", transient=True) from error
+    try:
+        return _load(name, local_files_only=False)
+    except Exception as error:
+        modules = (base.__module__ for link in causes(error) for base in type(link).__mro__)
+        if any(module.startswith(_NETWORK_PACKAGES) for module in modules):
+            trouble = hub_trouble(name, error)
+            raise Undecidable(f"no tokenizer: {trouble}", transient=True) from error
+        raise _unloadable(name, error) from error
+
+
+def _load(name: str, *, local_files_only: bool) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        name, local_files_only=local_files_only, trust_remote_code=False
+    )
+    if _is_empty(tokenizer):
+        raise FileNotFoundError("it has no vocabulary file")
+    return tokenizer
+
+
+def _is_empty(tokenizer: Any) -> bool:
+    """From a config alone, transformers builds special tokens and at most a word separator."""
+    added = {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}
+    return len(tokenizer.get_vocab().keys() - added) <= 1
+
+
+def _unloadable(name: str, error: Exception) -> Undecidable:
+    if "trust_remote_code" in str(error):
+        return Undecidable(f"the tokenizer of {name} needs remote code; load it and pass it in")
+    return Undecidable(f"{name} has no tokenizer that can be loaded ({one_line(error, 150)})")

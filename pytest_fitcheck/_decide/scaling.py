@@ -1,0 +1,38 @@
+"""How many cards a sharded workload needs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from .._core.device import Target
+from .._core.result import Outcome, Result, origin
+from .._core.workload import Workload
+from .fallback_search import Limits
+
+_MOST = 1024
+
+
+def cards_needed(
+    workload: Workload,
+    target: Target,
+    probe: Callable[[Workload, Target], Result],
+    limits: Limits,
+) -> str:
+    """Doubles the ranks until a simulation leaves the headroom free."""
+    if workload.parallel == "ddp":
+        return "more cards would not help, since DDP keeps a whole copy on each"
+    ranks, need = workload.gpus or 1, None
+    budget = limits.budget(target.capacity_bytes) or 0
+    while (ranks := ranks * 2) <= _MOST:
+        larger = dataclasses.replace(target, count=ranks, local=False)
+        result = probe(workload.replace(gpus=ranks), larger)
+        if result.memory is None:
+            break
+        if result.outcome is Outcome.OK and result.memory.required_bytes <= budget:
+            return f"{ranks} such cards would hold it ({origin(result.source, result.engine)})"
+        # A doubling saves about half as much as the one before, so all the rest save as much again.
+        before, need = need, result.memory.required_bytes
+        if before is not None and need - 2 * max(before - need, 0) > budget:
+            break
+    return "no number of such cards would hold it"

@@ -1,0 +1,54 @@
+"""One dry run within a search, with all that the search needs to know of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .._core.decision import Attempt, need
+from .._core.result import Outcome, Result
+from .._core.workload import Workload
+
+
+@dataclass(frozen=True)
+class Trial:
+    workload: Workload
+    strategy: str
+    result: Result
+    tight: bool = False
+    """It completed, but left less than the headroom free."""
+
+    @property
+    def passed(self) -> bool:
+        return self.result.outcome is Outcome.OK and not self.tight
+
+    @property
+    def takes_tokens(self) -> bool:
+        model = self.result.model
+        stated = self.workload.seq_len is not None and self.workload.inputs is not None
+        return stated or model is None or model.modality in ("text", "multimodal")
+
+    def as_attempt(self) -> Attempt:
+        result = self.result
+        return Attempt(
+            workload=self.workload.replace(**result.defaults),
+            result=str(result.outcome),
+            strategy=self.strategy,
+            source=result.source,
+            engine=result.engine,
+            message=result.message,
+            tight=self.tight,
+            takes_tokens=self.takes_tokens,
+            nonfinite=result.nonfinite,
+            **need(result.memory),
+        )
+
+
+def make_trial(workload: Workload, strategy: str, result: Result, budget: int | None) -> Trial:
+    required = result.memory.required_bytes if result.memory else 0
+    tight = result.outcome is Outcome.OK and budget is not None and required > budget
+    return Trial(workload, strategy, result, tight)
+
+
+def exact_need(result: Result) -> int | None:
+    memory = result.memory
+    return None if memory is None or memory.at_least else memory.required_bytes

@@ -1,0 +1,1 @@
+"""Running one dry run on a device, and explaining its errors."""

@@ -1,0 +1,122 @@
+"""What ``torch.compile`` makes of a step: its graph breaks, and the lengths that a graph serves."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import _torch_compat as private
+from .._core.error_kinds import causes
+from .._core.errors import InvalidInput, Undecidable, Unsupported, one_line
+from .._core.result import DEVICE, META
+from .._core.workload import Workload
+from .._models.compiling import token_shape
+
+_EAGER = {"compile": False}
+_NO_COMPILER = {"InvalidCxxCompiler", "TritonMissing", "GPUTooOldForTriton"}
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_TORCH = str(Path(torch.__file__).parent)
+_MAX_NOTED = 10
+
+
+class Capture(logging.Handler):
+    """``meta`` runs AOTAutograd's forward and backward graphs as they are, before fusion."""
+
+    def __init__(self, engine: str) -> None:
+        super().__init__()
+        self._backend = private.backend("aot_eager" if engine == META else "inductor")
+        self._engine = engine
+        self._breaks: dict[str, None] = {}
+        self._guards: list[private.LengthGuard] = []
+        self._graphs = 0
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        torch.compiler.reset()
+        try:
+            with (
+                torch.compiler.set_stance("default", force_backend=self._compile),
+                private.graph_breaks_to(self),
+                private.visible_allocations(),
+                private.meta_literals() if self._engine == META else contextlib.nullcontext(),
+            ):
+                yield
+        except Exception as error:
+            self._translate(error)
+            raise
+        finally:
+            torch.compiler.reset()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        if reason := _reason(text.partition("Graph Break Reason:")[2]):
+            frames = _FRAME.findall(text.partition("Most recent bytecode")[0])
+            self._breaks[f"{_place(frames)}: {reason}"] = None
+
+    def conclude(self, batch: Any, workload: Workload, limit: int | None) -> list[str]:
+        """Notes on what was captured. Raises ``InvalidInput`` if the mark demands more."""
+        if self._breaks and workload.compile is not True:
+            raise InvalidInput(f"graph break at {next(iter(self._breaks))}", fix=_EAGER)
+        notes = [f"graph break at {place}" for place in list(self._breaks)[:_MAX_NOTED]]
+        if self._engine == META:
+            notes.append("compiled memory is that of the captured graphs, before fusion")
+        if not self._graphs:
+            notes.append("the step ran no compiled code")
+        rows, length = token_shape(batch) or (0, 0)
+        if workload.compile == "dynamic" and length:
+            budget = workload.seq_len * (workload.batch_size if rows == 1 else 1)
+            longest = max(min(budget, limit or budget), length)
+            for guard in self._guards:
+                if (bad := guard.first_failure(range(2, longest + 1))) is not None:
+                    raise InvalidInput(
+                        f"one graph cannot serve lengths 2 to {longest}: {guard.place} "
+                        f"assumes {guard.text}, so {bad} tokens force a recompile",
+                        fix=_EAGER,
+                    )
+            if length < longest:
+                notes.append(
+                    f"memory is for the {length} tokens that inputs gave, not for {longest}"
+                )
+        return notes
+
+    def _compile(self, graph: Any, inputs: Any, **options: Any) -> Any:
+        self._graphs += 1
+        self._guards += private.length_guards()
+        return self._backend(graph, inputs)
+
+    def _translate(self, error: Exception) -> None:
+        for link in causes(error):
+            inner = getattr(link, "inner_exception", link)
+            if type(inner).__name__ in _NO_COMPILER:
+                message = f"this machine cannot compile: {one_line(inner, 160)}"
+                if self._engine != DEVICE:  # the machine with the card may be able to
+                    raise Undecidable(message, transient=True)
+                raise Unsupported(message, fix=_EAGER)
+        if private.is_graph_break(error):
+            frames = [
+                (frame.filename, frame.lineno) for frame in getattr(error, "real_stack", None) or ()
+            ]
+            reason = _reason(str(error))
+            raise InvalidInput(f"graph break at {_place(frames)}: {reason}", fix=_EAGER) from error
+
+
+def _reason(text: str) -> str:
+    """The first line that does more than announce the next."""
+    lines = filter(None, map(str.strip, text.splitlines()))
+    telling = (x for x in lines if not x.endswith(":") and not x.startswith("Encountered graph"))
+    return next(telling, "")
+
+
+def _place(frames: list[Any]) -> str:
+    own = [(file, line) for file, line in frames if not file.startswith(_TORCH)] or frames
+    if not own:
+        return "an unknown line"
+    path, line = Path(own[-1][0]), own[-1][1]
+    _, installed, in_package = path.as_posix().rpartition("-packages/")
+    return f"{in_package if installed else path.name}:{line}"

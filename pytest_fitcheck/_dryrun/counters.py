@@ -1,0 +1,131 @@
+"""A real card's own allocator, as a dry run caps and reads it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from .. import _torch_compat as private
+from .._allocator.replay import replay
+from .._allocator.trace import CATEGORIES
+from .._core.device import Device
+from .._core.result import Memory, source_of
+from .._core.units import GIB, MIB, format_size, parse_size
+from .._models.libraries import drop_quantization_tables
+from .._tracing.history import History
+from .._tracing.releases import installed_runtime
+
+_IDLE = 64 * MIB  # what a display server or a monitor holds on an otherwise idle card
+_CONTEXT_GROWTH = GIB  # a context grows as kernels load (stas00/ml-engineering, debug/pytorch.md)
+_ASKED_FOR = re.compile(r"Tried to allocate ([\d.]+ [KMG]iB)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Others:
+    """What else holds a card's memory as a dry run starts."""
+
+    strangers_bytes: int | None = None
+    own_bytes: int = 0
+    """The contexts of this run's other processes."""
+    free_ram: int | None = None
+    """For a card whose memory is the system's RAM: all that the dry run may take."""
+
+
+class Counters:
+    """A device's own allocator: its cap and its peak counters."""
+
+    def __init__(
+        self, backend: Any, device: Device, capacity: int | None, others: Others | None = None
+    ) -> None:
+        self._others = others or Others()
+        self.device = device
+        self.capacity = capacity
+        self._backend = backend
+        self._limit = None if capacity is None else max(capacity - device.context_bytes, 0)
+        self._need = 0
+        self._history: History | None = None
+
+    def clear(self) -> int:
+        """Free what earlier dry runs left on the card, and return the bytes that stay."""
+        drop_quantization_tables()
+        gc.collect()
+        private.drop_blas_workspaces(self._backend)
+        self._backend.empty_cache()
+        return int(self._backend.memory_reserved())
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[History]:
+        """Apply the cap, and record the allocations of a run that starts on an empty card."""
+        self._backend.set_device(self.device.index or 0)
+        self.clear()
+        total = self.device.total_bytes
+        limits = [size for size in (self._limit, self._others.free_ram) if size is not None]
+        share = min(limits) / total if limits and total else 1.0
+        self._backend.set_per_process_memory_fraction(min(share, 1.0))
+        self._backend.reset_peak_memory_stats()
+        self._need, self._history = 0, History(self._backend)
+        with self._history.recording():
+            yield self._history
+
+    def reset(self) -> None:
+        assert self._history is not None
+        self._need = max(self._need, self._peaks()[2])
+        self._history.mark_last_step()
+        self._backend.reset_peak_memory_stats()
+
+    def read(self, engine: str) -> Memory:
+        """Return the counters' peaks, with the need and the breakdown that the history gives."""
+        assert self._history is not None
+        allocated, reserved, need = self._peaks()
+        need = max(self._need, need) + self.device.context_bytes
+        memory = Memory(source=source_of(engine), engine=engine, required_bytes=need)
+        if trace := self._history.trace():
+            memory = replay(trace, installed_runtime(self.device), self.capacity, engine)
+            breakdown = {**memory.breakdown, "cached_free": reserved - allocated}
+            # The replay's blocks can be rounded otherwise than the real ones were.
+            largest = max(CATEGORIES, key=breakdown.__getitem__)
+            breakdown[largest] += allocated - (memory.peak_allocated_bytes or 0)
+            memory = dataclasses.replace(memory, breakdown=breakdown)
+        return dataclasses.replace(
+            memory,
+            required_bytes=min(memory.required_bytes, self.capacity or memory.required_bytes),
+            peak_allocated_bytes=allocated,
+            peak_reserved_bytes=reserved,
+        )
+
+    def doubt(self, error: BaseException) -> str | None:
+        """Return why running out of memory says nothing of the capacity, or ``None`` if it does."""
+        shared = "it ran out of memory on a card that other processes were using"
+        try:
+            free, total = self._backend.mem_get_info()
+        except RuntimeError:
+            return shared
+        asked = _ASKED_FOR.search(str(error))
+        size, reserved = parse_size(asked[1]) if asked else 0, self._backend.memory_reserved()
+        if self._limit is None:
+            return shared
+        if reserved + size > self._limit:
+            return None  # it would not have fitted on an empty card
+        if self._others.free_ram is not None:
+            free_ram = format_size(self._others.free_ram)
+            return f"the card shares the system's RAM, of which only {free_ram} is free just now"
+        outside = total - free - reserved
+        if self._limit + outside <= total:
+            return None  # all that the cap allows was there to be had
+        late = outside - self._others.own_bytes - self.device.context_bytes - _CONTEXT_GROWTH
+        strangers = max(self._others.strangers_bytes or 0, late)
+        return shared if strangers > _IDLE and size <= free + strangers else None
+
+    def _peaks(self) -> tuple[int, int, int]:
+        """Allocated, reserved, and what could not have been given back under pressure."""
+        self._backend.synchronize()
+        stats = self._backend.memory_stats()
+        allocated, reserved = (
+            stats.get(f"{n}_bytes.all.peak", 0) for n in ("allocated", "reserved")
+        )
+        pinned = allocated + stats.get("inactive_split_bytes.all.peak", reserved)
+        return allocated, reserved, min(reserved, pinned)

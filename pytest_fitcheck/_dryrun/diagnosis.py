@@ -1,0 +1,134 @@
+"""Whose fault a dry run's error is: the test's, the device's, or nobody's that is known."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .._core.error_kinds import ErrorKind, causes, classify_error
+from .._core.errors import InvalidInput, Undecidable, Unsupported, one_line
+from .._core.fields import QUANTIZED
+from .._core.project import is_project_file
+from .._core.result import DEVICE, Outcome, Result
+from .._hardware.support import sixteen_bit
+from .._models.build import Builder
+from .._models.context import Site
+from .._models.hub import hub_trouble
+from .._models.model_profile import declared_positions
+
+_SIMPLER_ATTENTION = {"flash_attention_2": "sdpa", "sdpa": "eager"}
+# Raised by the user's own line, these do not depend on where tensors live.
+_PLAIN_MISTAKES = (NameError, AttributeError, KeyError, ImportError, ZeroDivisionError, TypeError)
+# A full card, a driver or the network causes these as often as the program does.
+_LIBRARY_FAULT = re.compile(
+    r"\b(CU|HIP|ROC)[A-Z]+_STATUS_|\bCUFFT_[A-Z]|miopenStatus"
+    r"|\b(NCCL|RCCL|cuDNN|cuFFT|cusolver) error"
+    r"|\bnccl[A-Z]\w+Error|\b(CUDA|HIP|CUDA driver) error: (?!device-side)|Triton Error \["
+    r"|unable to find (an engine|a valid cuDNN)|cublasLt ran into|Connection (closed|reset) by",
+    re.IGNORECASE,
+)
+
+
+class BadIndex(IndexError):
+    """The simulator found a known index outside its tensor."""
+
+
+class Diagnosis:
+    def __init__(self, builder: Builder, site: Site, result: Callable[..., Result]) -> None:
+        self._builder, self._site, self._result = builder, site, result
+        self._simulated = site.engine != DEVICE
+
+    def of(self, error: BaseException) -> Result:
+        if isinstance(error, InvalidInput | Unsupported):
+            outcome = Outcome.INVALID if isinstance(error, InvalidInput) else Outcome.UNSUPPORTED
+            return self._result(outcome, message=str(error), fix=error.fix)
+        if isinstance(error, Undecidable):
+            return self._result(Outcome.UNKNOWN, message=str(error), transient=error.transient)
+        workload, kind = self._builder.workload, classify_error(error)
+        if kind is ErrorKind.MODEL_UNAVAILABLE:
+            known = isinstance(workload.model, str) and not Path(workload.model).exists()
+            message = hub_trouble(workload.model, error) if known else one_line(error)
+            return self._result(Outcome.UNKNOWN, message=message, transient=True)
+
+        if kind is ErrorKind.OTHER and any(
+            _LIBRARY_FAULT.search(str(link)) for link in causes(error)
+        ):
+            message = f"a library of the card failed, maybe for lack of memory: {one_line(error)}"
+            return self._result(Outcome.UNKNOWN, message=message, transient=True)
+
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if is_project_file(frame.filename)] if self._custom else []
+        where = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
+        message = one_line(error) + where
+        lines = [frame for frame in frames if not frame.name.startswith("__get")]
+        raised_by_user = bool(own) and own[-1] is lines[-1]
+        fix = self._lacking(kind, message) if not own else None
+        if fix is not None:
+            return self._result(Outcome.UNSUPPORTED, message=message, fix=fix)
+        if limit := self._passed_limit(error):
+            message = f"seq_len={workload.seq_len} is over the model's {limit} positions"
+            return self._result(Outcome.INVALID, message=message, fix={"seq_len": limit})
+        if self._is_mistake(error, kind, raised_by_user):
+            return self._result(Outcome.INVALID, message=message)
+        passing = (ErrorKind.OOM, ErrorKind.HOST_OOM, ErrorKind.NO_DEVICE, ErrorKind.DEVICE_ASSERT)
+        transient = kind in passing or any(isinstance(link, OSError) for link in causes(error))
+        what = "simulation" if self._simulated else "dry run"
+        return self._result(
+            Outcome.UNKNOWN, message=f"the {what} failed: {message}", transient=transient
+        )
+
+    @property
+    def _custom(self) -> bool:
+        workload = self._builder.workload
+        return bool(callable(workload.model) or workload.inputs or workload.step)
+
+    def _lacking(self, kind: ErrorKind, message: str) -> dict[str, Any] | None:
+        """If the device or the libraries cannot do what the fields ask, the way around it."""
+        workload = self._builder.workload
+        if kind is ErrorKind.ATTENTION and workload.attention in _SIMPLER_ATTENTION:
+            return {"attention": _SIMPLER_ATTENTION[workload.attention]}
+        if kind is ErrorKind.MISSING_PACKAGE and "requires the" in message:
+            return {}  # transformers has named an optional dependency of this model
+        if self._simulated:
+            return None
+        if kind is ErrorKind.QUANTIZATION and workload.precision in QUANTIZED:
+            return (
+                {"precision": sixteen_bit(self._site.hardware)}
+                if "not available" in message
+                else None
+            )
+        if kind is ErrorKind.PRECISION and "not implemented for" in message:
+            return {"compute_dtype" if workload.precision in QUANTIZED else "precision": "fp32"}
+        return None
+
+    def _passed_limit(self, error: BaseException) -> int | None:
+        """The config's context length, if going past it is what broke an index or a shape."""
+        config, workload = self._builder.config, self._builder.workload
+        limit = declared_positions(config) if config is not None else None
+        if limit is None or (workload.seq_len or 0) <= limit or self._custom:
+            return None
+        sized = isinstance(error, RuntimeError | ValueError) and str(limit) in str(error)
+        return limit if isinstance(error, IndexError) or sized else None
+
+    def _is_mistake(self, error: BaseException, kind: ErrorKind, raised_by_user: bool) -> bool:
+        """Whether the user's functions would fail like this on any device."""
+        if kind is ErrorKind.LORA_TARGETS:
+            return True
+        if self._builder.profile is None and "negative dimension" in str(error):
+            return True  # a size in the config
+        if not self._custom or not isinstance(error, Exception):
+            return False
+        if isinstance(error, BadIndex):
+            return self._builder.workload.inputs is not None
+        if self._simulated:
+            about_tensors = any(word in str(error).lower() for word in ("meta", "cuda", "numpy"))
+            wrong_keys = self._builder.workload.inputs is not None and "forward()" in str(error)
+            plain = (raised_by_user or wrong_keys) and isinstance(error, _PLAIN_MISTAKES)
+            return plain and not about_tensors
+        ours = self._builder.workload.inputs is None and self._builder.config is not None
+        return raised_by_user or (
+            kind is ErrorKind.OTHER and not ours and not isinstance(error, OSError)
+        )

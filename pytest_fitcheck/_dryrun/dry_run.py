@@ -1,0 +1,114 @@
+"""One dry run from start to end, the same on every site."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _torch_compat as private
+from .._allocator.trace import WEIGHTS
+from .._core.result import DEVICE, Outcome, Result, source_of
+from .._core.workload import Workload
+from .._models.build import Builder
+from .._models.context import Site
+from .._models.parallel import step_context
+from .._steps import steps
+from .._steps.inputs import InputSpec, make_batch
+from .._tracing.history import History
+from .._tracing.tracker import Tracker
+from .capture import Capture
+from .diagnosis import Diagnosis
+
+Observer = Callable[[nn.Module], contextlib.AbstractContextManager[Any]]
+
+
+class DryRun:
+    def __init__(self, workload: Workload, site: Site) -> None:
+        self.site = site
+        self.builder = Builder(workload, site)
+
+    def run(
+        self,
+        before_last: Callable[[], None],
+        generator: steps.Generate = steps.generate,
+        *,
+        observer: Observer = contextlib.nullcontext,
+        history: History | None = None,
+    ) -> None:
+        """Load the model and take its steps."""
+        site, tracker = self.site, self.site.tracker
+        pretrained = self.builder.workload.probe_weights == "pretrained" and site.engine == DEVICE
+        torch.manual_seed(0)
+        capture = Capture(site.engine) if self.builder.workload.compile else None
+        with _collector_off(), contextlib.ExitStack() as stack:
+            if tracker:
+                self._track(tracker, stack)
+            with contextlib.nullcontext() if capture else torch.compiler.set_stance("force_eager"):
+                model = self.builder.build(pretrained=pretrained)
+            workload, profile = self.builder.workload, self.builder.profile
+            assert profile is not None
+            gc.collect(0)
+            if tracker:
+                tracker.label_live(WEIGHTS)
+                stack.enter_context(tracker.attribution.running(model, modules=not capture))
+            if history:
+                stack.enter_context(history.running(model, modules=not capture))
+            batch = site.receive(lambda: make_batch(workload, InputSpec(model), site.device))
+            stack.enter_context(observer(model))
+            stack.enter_context(step_context(workload))
+            with capture.capturing() if capture else torch.compiler.set_stance("force_eager"):
+                steps.run_steps(
+                    model, workload, batch, before_last=before_last, generator=generator
+                )
+            stack.close()
+            if tracker:
+                tracker.finish()
+        if capture:
+            self.builder.notes += capture.conclude(batch, workload, profile.max_seq_len)
+        if profile.modality == "multimodal" and not workload.inputs and "pixel_values" not in batch:
+            self.builder.notes.append(
+                "the model ran on text alone; inputs= can add its other inputs"
+            )
+
+    def _track(self, tracker: Tracker, stack: contextlib.ExitStack) -> None:
+        workload = self.builder.workload
+        tracker.passes_on = bool(workload.parallel or workload.compile)
+        if workload.compile:
+            private.never_compiled(tracker)
+        if workload.parallel:
+            stack.enter_context(tracker.following_resizes())
+        stack.enter_context(tracker)
+
+    def result(self, outcome: Outcome, **fields: Any) -> Result:
+        notes = (*self.builder.notes, *fields.pop("notes", ()))
+        return Result(
+            outcome=outcome,
+            source=source_of(self.site.engine),
+            engine=self.site.engine,
+            defaults=self.builder.defaults,
+            model=self.builder.profile,
+            fused_by=self.builder.fused_by,
+            notes=tuple(dict.fromkeys(notes)),
+            **fields,
+        )
+
+    def failure(self, error: BaseException) -> Result:
+        """The result of a run that raised anything but running out of memory."""
+        return Diagnosis(self.builder, self.site, self.result).of(error)
+
+
+@contextlib.contextmanager
+def _collector_off() -> Iterator[None]:
+    """Tensors in reference cycles are freed between steps, not at some point that varies."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

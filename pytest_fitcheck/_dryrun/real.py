@@ -1,0 +1,130 @@
+"""Dry runs on the device at hand."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import gc
+
+import torch
+
+from .._allocator.replay import replay
+from .._allocator.runtime import Runtime
+from .._core.device import Device
+from .._core.error_kinds import ErrorKind, classify_error
+from .._core.result import DEVICE, Memory, Outcome, Result, source_of
+from .._core.units import format_size
+from .._core.workload import Workload
+from .._hardware.devices import shares_ram
+from .._models.context import Site
+from .._tracing.tracker import CpuTracker, Tracker
+from .counters import Counters, Others
+from .dry_run import DryRun, Observer
+from .numerics import Sentry, locate
+
+
+def measure(
+    workload: Workload, device: Device, capacity: int | None, free_ram: int, others: Others
+) -> Result:
+    """Dry-run a workload on a device that is here, and check that its values stay finite."""
+    sentry = Sentry()
+    try:
+        if device.kind in ("cpu", "mps"):  # MPS has no peak counter, and swaps before it fails
+            free = free_ram if device.kind == "cpu" else capacity
+            result = _tracked(workload, device, capacity, free, sentry.watching)
+        else:
+            counters = card_counters(device, capacity, free_ram, others)
+            result = counted(workload, Site(device), counters, sentry.watching)
+        return (
+            _with_numerics(result, workload, device, sentry)
+            if result.outcome is Outcome.OK
+            else result
+        )
+    finally:
+        _return_ram()
+
+
+def _with_numerics(result: Result, workload: Workload, device: Device, sentry: Sentry) -> Result:
+    pretrained = isinstance(workload.model, str) and workload.probe_weights == "pretrained"
+    random = not (pretrained or callable(workload.model))
+    notes, finding = list(result.notes), None
+    if workload.parallel:  # the other ranks would not join a second run
+        finding = "it gave non-finite values" if sentry.certain else None
+    elif sentry.alarmed:
+        gc.collect()
+        run = DryRun(workload.replace(compile=False), Site(device))
+        finding = locate(
+            lambda observer: run.run(lambda: None, observer=observer), certain=sentry.certain
+        )
+    if random:
+        notes.append(
+            "numerics were checked on random weights, which proves little about a checkpoint"
+        )
+        finding = finding and f"{finding} (random weights)"
+    if sentry.terms:
+        terms = ", ".join(f"{name}={value:.4g}" for name, value in sentry.terms.items())
+        notes.append(f"loss terms: {terms}")
+    return dataclasses.replace(result, nonfinite=finding, notes=tuple(notes))
+
+
+def _tracked(
+    workload: Workload, device: Device, capacity: int | None, free: int | None, observer: Observer
+) -> Result:
+    """Count tensors as operators make them, and refuse the one that would pass the limit."""
+    limit = min((size for size in (capacity, free) if size is not None), default=None)
+    tracker = (CpuTracker if device.kind == "cpu" else Tracker)(
+        torch.device(device.torch_device).type, limit
+    )
+    run = DryRun(workload, Site(device, tracker))
+    try:
+        run.run(tracker.mark_last_step, observer=observer)
+    except BaseException as error:
+        if not tracker.refused_bytes:
+            return run.failure(error)
+        if capacity is None or tracker.refused_bytes <= capacity:
+            message = (
+                f"only {format_size(free)} of RAM is free just now, and the dry run needs more"
+            )
+            return run.result(Outcome.UNKNOWN, message=message, transient=True)
+        return run.result(Outcome.OOM, memory=_more_than(capacity, DEVICE))
+    memory = replay(tracker.trace, Runtime(), capacity, DEVICE)
+    fits = capacity is None or memory.required_bytes <= capacity
+    return run.result(Outcome.OK if fits else Outcome.OOM, memory=memory)
+
+
+def card_counters(device: Device, capacity: int | None, free_ram: int, others: Others) -> Counters:
+    """Return a card's counters. One that shares the system's RAM gets no more than is free."""
+    if device.kind == "xpu":
+        return Counters(torch.xpu, device, capacity, others)
+    bound = free_ram if shares_ram(device.index or 0) else None
+    return Counters(torch.cuda, device, capacity, dataclasses.replace(others, free_ram=bound))
+
+
+def counted(workload: Workload, site: Site, counters: Counters, observer: Observer) -> Result:
+    """Run a workload under a card's own allocator, real or virtual, and read its counters."""
+    run = DryRun(workload, site)
+    try:
+        with counters.counting() as history:
+            run.run(counters.reset, observer=observer, history=history)
+            memory = counters.read(site.engine)
+    except BaseException as error:
+        if classify_error(error) is not ErrorKind.OOM:
+            return run.failure(error)
+        if doubt := counters.doubt(error):
+            return run.result(Outcome.UNKNOWN, message=doubt, transient=True)
+        assert counters.capacity is not None
+        return run.result(Outcome.OOM, memory=_more_than(counters.capacity, site.engine))
+    return run.result(Outcome.OK, memory=memory)
+
+
+def _more_than(capacity: int, engine: str) -> Memory:
+    source = source_of(engine)
+    return Memory(source=source, engine=engine, required_bytes=capacity + 1, at_least=True)
+
+
+def _return_ram() -> None:
+    """The worker lives on while the test runs, and glibc would keep its freed heap."""
+    gc.collect()
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,119 @@
+"""Running a user's own model or step on the CPU, to see what healing would change."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from .. import _torch_compat as private
+from .._core.device import Device
+from .._core.errors import one_line
+from .._core.fields import QUANTIZED
+from .._core.search import divisors
+from .._core.units import GIB
+from .._core.workload import Workload, arithmetic
+from .._models.build import Builder, enable_checkpointing
+from .._models.context import Site
+from .._models.weightless import loading_no_weights
+from .._steps import steps
+from .._steps.inputs import InputSpec, make_batch
+from .._tracing.operators import tensors_in
+from .._tracing.tracker import CpuTracker
+
+_MAX_BYTES = GIB * 2
+_MAX_TRIES = 3
+# The relative differences that rounding explains, well above each format's precision.
+_TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 5e-2}
+_RANDOM_RATES = ("dropout", "drop_prob", "drop_path", "layerdrop", "pdrop", "jitter_noise")
+
+
+class _RandomWeights(Site):
+    """Gives ``from_pretrained`` in a model function random weights, and downloads none."""
+
+    def host(self) -> contextlib.AbstractContextManager[object]:
+        return loading_no_weights(self)
+
+    @contextlib.contextmanager
+    def outline(self) -> Iterator[None]:
+        yield
+
+
+def compare_gradients(workload: Workload) -> dict[str, str]:
+    """Return a cause for each of the two safe changes that alters the gradients, or may."""
+    dense = {"precision": "fp32", "compute_dtype": None} if workload.precision in QUANTIZED else {}
+    site = _RandomWeights(Device(kind="cpu", name="", total_bytes=None))
+    builder, failure = Builder(workload.replace(**dense, attention=None), site), ""
+    unsafe: dict[str, str] | None = None
+    torch.manual_seed(0)
+    # Some losses differ only on few rows and some only on many, and a step may refuse a number.
+    sizes = [size for size in divisors(workload.batch_size) if 1 < size < workload.batch_size]
+    few = [(2 * rows, rows) for rows in sizes[:_MAX_TRIES] or [1]]
+    try:
+        model = builder.build(pretrained=False)
+        _switch_off_dropout(model)
+        _vary(list(model.parameters()))
+        for whole, part in [*few, *((workload.batch_size, rows) for rows in sizes[-1:])]:
+            try:
+                with CpuTracker("cpu", _MAX_BYTES):
+                    unsafe = _compare(model, builder, whole, part) | (unsafe or {})
+            except Exception as error:
+                failure = one_line(error, 100)
+    except Exception as error:
+        failure = one_line(error, 100)
+    if unsafe is None:
+        return {"batch_size": f"its gradients could not be compared on a CPU: {failure}"}
+    return unsafe
+
+
+def _compare(model: nn.Module, builder: Builder, rows: int, part_rows: int) -> dict[str, str]:
+    """Compare a batch's gradients with its parts', and with those under checkpointing."""
+    workload, profile = builder.workload.replace(batch_size=rows), builder.profile
+    batch = make_batch(workload, InputSpec(model), torch.device("cpu"))
+    batch = private.tree_map_only(torch.Tensor, torch.clone, batch)
+    _vary(tensors_in(private.tree_leaves(batch)))
+    tolerance, unsafe = _TOLERANCES[arithmetic(workload) or "fp32"], {}
+
+    def gradients(start: int, count: int) -> torch.Tensor:
+        def cut(value: torch.Tensor) -> torch.Tensor:
+            return value[start : start + count] if value.shape[:1] == (rows,) else value
+
+        torch.manual_seed(0)
+        return steps.gradients_of(model, workload, private.tree_map_only(torch.Tensor, cut, batch))
+
+    def differ(other: torch.Tensor) -> bool:
+        return not (other - whole).norm() <= tolerance * whole.norm()
+
+    whole, starts = gradients(0, rows), range(0, rows, part_rows)
+    if differ(
+        sum((gradients(start, part_rows) for start in starts), torch.zeros(())) / len(starts)
+    ):
+        unsafe["batch_size"] = (
+            "the mean of its parts' gradients is not the whole batch's, as with a summed loss, "
+            "rows that interact, clipping or random draws"
+        )
+    if profile and profile.supports_checkpointing and not workload.gradient_checkpointing:
+        enable_checkpointing(model := copy.deepcopy(model))
+        if differ(gradients(0, rows)):
+            unsafe["gradient_checkpointing"] = "its checkpointing changes the gradients"
+    return unsafe
+
+
+def _vary(tensors: list[torch.Tensor]) -> None:
+    """Add noise to constant inputs and weights, which would hide how rows affect each other."""
+    for tensor in map(torch.Tensor.detach, tensors):
+        if tensor.is_floating_point() and tensor.numel() > 1 and tensor.min() == tensor.max():
+            tensor.add_(torch.rand_like(tensor) * (-0.5 if tensor.max() > 0 else 0.1))
+
+
+def _switch_off_dropout(model: nn.Module) -> None:
+    """A split batch draws other masks, which is no more a change than another seed is."""
+    for module in model.modules():
+        if "drop" in type(module).__name__.lower():
+            module.eval()
+        for name, value in vars(module).items():
+            if isinstance(value, float) and any(word in name for word in _RANDOM_RATES):
+                setattr(module, name, 0.0)

@@ -1,1 +1,0 @@
-"""Building models and running them, for real or in simulation."""

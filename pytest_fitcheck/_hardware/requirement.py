@@ -1,0 +1,41 @@
+"""Whether a machine has the device that a lane is meant to have."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from .._core.device import Device, Hardware
+from .._core.errors import InvalidInput, unknown_name
+from .catalogue import is_card, parse_target
+from .support import serves
+
+KINDS = ("gpu", "cuda", "rocm", "xpu", "mps", "cpu")
+
+
+def parse_requirement(text: str, cards: Mapping[str, Device]) -> str:
+    wanted = text.strip().lower()
+    if wanted not in KINDS:
+        try:
+            parse_target(wanted, cards)
+        except InvalidInput as error:
+            if str(error).startswith("unknown"):
+                raise unknown_name("device", wanted, [*KINDS, *cards]) from None
+            raise
+    return wanted
+
+
+def shortfall(wanted: str, hardware: Hardware, cards: Mapping[str, Device]) -> str | None:
+    """One line on what is lacking, which tells absent from present but unusable."""
+    if wanted in KINDS:
+        count, found = 1, [d for d in (*hardware.accelerators, hardware.cpu) if serves(d, wanted)]
+    else:
+        target = parse_target(wanted, cards)
+        count, found = target.count, [c for c in hardware.accelerators if is_card(c, target.device)]
+    if len(found) >= count:
+        return None
+    if hardware.unusable:
+        return (
+            f"{wanted} is required, and a device is present but unusable ({hardware.unusable[0]})"
+        )
+    has = ", ".join(card.name for card in hardware.accelerators) or "no accelerator"
+    return f"{wanted} is required but absent: this machine has {has}"

@@ -1,0 +1,1 @@
+"""Building a workload's model: its config, precision, adapters and shards."""

@@ -1,0 +1,110 @@
+"""Adding LoRA adapters with peft."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from .._core.errors import InvalidInput, one_line, unknown_name
+from .._core.result import META
+from .._core.workload import Workload
+from .context import Site
+from .libraries import require
+from .model_profile import linear_layers, lora_targets
+
+_SHORT_NAMES = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout"}
+_TASK_TYPES = {
+    "causal-lm": "CAUSAL_LM",
+    "seq2seq": "SEQ_2_SEQ_LM",
+    "sequence-classification": "SEQ_CLS",
+    "token-classification": "TOKEN_CLS",
+    "question-answering": "QUESTION_ANS",
+}
+
+
+def lora_config(workload: Workload, model: nn.Module, notes: list[str]) -> Any:
+    """The ``LoraConfig`` for a model, with its targets checked against the model's modules."""
+    peft = require("peft", "LoRA")
+    lora = workload.lora
+    arguments = dict(lora) if isinstance(lora, Mapping) else {} if lora is True else {"r": lora}
+    known = [field.name for field in dataclasses.fields(peft.LoraConfig)]
+    for name in arguments:
+        if name in _SHORT_NAMES:
+            raise InvalidInput(f"unknown LoraConfig argument {name!r}; use {_SHORT_NAMES[name]!r}")
+        if name not in known:
+            raise unknown_name("LoraConfig argument", name, known)
+    targets = workload.lora_targets or arguments.get("target_modules")
+    if targets or not arguments.get("target_parameters"):
+        targets = _checked(targets or lora_targets(model), model, notes)
+        layers = [m for path, m in linear_layers(model).items() if _matches(targets, path)]
+        # GPT-2's Conv1D stores its weight transposed, unless it is about to be quantized.
+        transposed = any(isinstance(layer, Conv1D) for layer in layers)
+        arguments = {"fan_in_fan_out": transposed, **arguments, "target_modules": targets}
+    try:
+        return peft.LoraConfig(**{"task_type": _TASK_TYPES.get(workload.task or ""), **arguments})
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"peft refuses lora={lora!r}: {one_line(error)}") from error
+
+
+def prepare_for_kbit_training(model: nn.Module) -> None:
+    """Newer peft empties the allocator's cache here. Keeping it makes all releases alike."""
+    peft = require("peft", "LoRA")
+    prepare = peft.prepare_model_for_kbit_training
+    options = {"auto_clear_cache"} & inspect.signature(prepare).parameters.keys()
+    prepare(model, use_gradient_checkpointing=False, **dict.fromkeys(options, False))
+
+
+def add_adapters(model: nn.Module, config: Any, site: Site) -> nn.Module:
+    peft = require("peft", "LoRA")
+    if not any(isinstance(module, Conv1D) for module in model.modules()):
+        config.fan_in_fan_out = False
+    with site.host():
+        adapted: nn.Module = peft.get_peft_model(model, config)
+    if site.engine == META:  # on a real device, peft has moved each adapter to its layer
+        site.place(adapted)
+    return adapted
+
+
+def _checked(targets: Any, model: nn.Module, notes: list[str]) -> str | list[str]:
+    """Targets as peft takes them: a string is a pattern, and a list holds names."""
+    if targets == "all-linear":
+        return "all-linear"
+    paths = [path for path, _ in model.named_modules()]
+    if isinstance(targets, str) and not _is_pattern(targets):
+        targets = [targets]
+    wanted = [targets] if isinstance(targets, str) else [[name] for name in targets]
+    missing = [name for name in wanted if not any(_matches(name, path) for path in paths)]
+    spelt = ", ".join(name if isinstance(name, str) else name[0] for name in missing)
+    if len(missing) == len(wanted):
+        found = list(lora_targets(model))
+        if not found:
+            raise InvalidInput("the model has no linear layer for LoRA; name lora_targets")
+        leaves = dict.fromkeys(path.rpartition(".")[2] for path in linear_layers(model))
+        raise InvalidInput(
+            f"LoRA target {spelt} is not in the model; use {', '.join(found)} "
+            f"(its linear layers are {', '.join(list(leaves)[:12])})",
+            fix={"lora_targets": found},
+        )
+    if missing:
+        notes.append(f"LoRA target {spelt} is not in the model, and peft ignores it")
+    return targets if isinstance(targets, str) else list(targets)
+
+
+def _is_pattern(text: str) -> bool:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise InvalidInput(f"lora_targets={text!r} is not a valid pattern: {error}") from error
+    return not re.fullmatch(r"[\w.]+", text)
+
+
+def _matches(targets: str | list[str], path: str) -> bool:
+    if isinstance(targets, str):
+        return targets == "all-linear" or re.fullmatch(targets, path) is not None
+    return any(path == name or path.endswith(f".{name}") for name in targets)

@@ -1,0 +1,293 @@
+"""Building a workload's model. ``fit.load()`` and both kinds of dry run come through here."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from .._core.errors import InvalidInput, Undecidable
+from .._core.fields import FOUR_BIT, MIXED, QUANTIZED, TORCH_DTYPES, precision_name
+from .._core.result import DEVICE, ModelProfile
+from .._core.units import GIB
+from .._core.workload import DEFAULT_SEQ_LEN, Workload, changes, require_trainable, training
+from .._hardware.support import default_compute_dtype
+from . import adapters, parallel
+from .compiling import compile_model
+from .config import load_config, own_precision, stored_quantization, text_config
+from .context import Site
+from .model_profile import (
+    checkpointing_switch,
+    config_of,
+    count_trainable,
+    fused_kernel_packages,
+    profile_modules,
+    unwrapped,
+)
+from .precision import autocast_forward, keep_in_fp32, torch_dtype, weight_dtype
+from .pretrained import hub_kernels_asked_for, load_pretrained
+from .quantize import quantization_config, quantize
+from .tasks import model_class, offered_classes
+
+_BITSANDBYTES_MARKS = ("is_loaded_in_4bit", "is_loaded_in_8bit")
+_BUILT_IN_RAM = 2 * GIB
+
+
+class Builder:
+    """Builds in two stages: ``survey`` learns about the model, and ``build`` finishes it."""
+
+    def __init__(self, workload: Workload, site: Site) -> None:
+        self.workload = workload
+        """The request, with more of its defaults filled in as they become known."""
+        self.profile: ModelProfile | None = None
+        self.config: Any = None
+        self.notes: list[str] = []
+        self.fused_by: str | None = None
+        """The packages whose kernels a card may use where a simulation takes torch's own code."""
+        self._requested = workload
+        self._site = site
+        self._stored: dict[str, Any] = {}
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return changes(self._requested, self.workload)
+
+    def survey(self) -> nn.Module:
+        """The model as its function returns it, or else an outline of it with no weights."""
+        source = self.workload.model
+        if source is None:
+            raise InvalidInput("there is no model: give the mark a model, or parametrize one")
+        model = self._from_function(source) if callable(source) else self._from_config(source)
+        assert self.profile is not None
+        limit = self.profile.max_seq_len
+        self._default(seq_len=min(DEFAULT_SEQ_LEN, self._longest_prompt(limit or 10**9)))
+        return model
+
+    def build(self, *, pretrained: bool) -> nn.Module:
+        model = self.survey()
+        workload, site = self.workload, self._site
+        require_trainable(workload)
+        self._check_length()
+        self._check_abilities(model)
+        if workload.parallel:
+            parallel.check_parallel(workload, model)
+        if workload.parallel not in (None, "ddp"):
+            site = site.staging()
+        lora = adapters.lora_config(workload, model, self.notes) if workload.lora else None
+        if lora and lora.target_modules:
+            found = lora.target_modules
+            self._default(lora_targets=found if isinstance(found, str) else sorted(found))
+
+        if pretrained and isinstance(workload.model, str):
+            model = self._pretrained(model, site)
+        elif self._needs_quantizing(model):
+            model = self._initialised(model, site)
+            quantize(model, self._quantization(), site, stored=bool(self._stored))
+        else:
+            model = self._initialised(model, site)
+            if not callable(workload.model) and any(p.is_meta for p in model.parameters()):
+                site.fill(model)
+            site.place(model)
+
+        if self._site.engine != DEVICE and self._site.hardware.kind != "cpu":
+            self.fused_by = " or ".join(fused_kernel_packages(model)) or None
+        if self.fused_by:
+            self.notes.append(
+                f"the figures are for plain torch code; with {self.fused_by} it needs less"
+            )
+        if hub_kernels_asked_for() and self.config is not None and site.hardware.kind != "cpu":
+            self.notes.append(
+                "the test may load kernels from the Hub, which the dry run leaves out"
+            )
+        if self._quantized and any(
+            p.dim() == 3 and "experts" in n for n, p in model.named_parameters()
+        ):
+            self.notes.append("bitsandbytes leaves this model's fused expert weights unquantized")
+        if training(workload) and self._quantized:
+            adapters.prepare_for_kbit_training(model)
+        if training(workload) and workload.gradient_checkpointing:
+            enable_checkpointing(model)
+        if workload.precision in MIXED:
+            autocast_forward(model, self._site.autocast_type, torch_dtype(workload.precision[:4]))
+        if lora:
+            model = adapters.add_adapters(model, lora, site)
+        assert self.profile is not None
+        self.profile = dataclasses.replace(
+            self.profile, trainable_parameters=count_trainable(model)
+        )
+        learning = {p.dtype for p in model.parameters() if p.requires_grad and training(workload)}
+        if torch.float16 in learning and workload.optimizer in ("adamw", "adamw_fused"):
+            self.notes.append("AdamW on fp16 weights often gives NaN; use fp16-mixed, bf16 or LoRA")
+        model.train(training(workload))
+        if workload.compile:
+            model = compile_model(model, workload)
+        return parallel.spread(model, workload, self._site) if workload.parallel else model
+
+    def _default(self, **values: Any) -> None:
+        unset = {name: v for name, v in values.items() if getattr(self.workload, name) is None}
+        self.workload = self.workload.replace(**unset)
+
+    def _default_precision(self, own: str) -> None:
+        if own in QUANTIZED and self.workload.precision not in (None, own, *TORCH_DTYPES):
+            raise InvalidInput(f"the checkpoint is stored as {own}; leave precision out")
+        self._default(precision=own)
+        if self.workload.precision in QUANTIZED:
+            stated = self._stored.get("bnb_4bit_compute_dtype") if own in FOUR_BIT else None
+            usual = default_compute_dtype(self._site.hardware)
+            self._default(compute_dtype=precision_name(stated) or usual)
+
+    def _from_config(self, source: Any) -> nn.Module:
+        self.config = config = load_config(source)
+        cls, task = model_class(config, self.workload.task)
+        own = own_precision(config)
+        self._stored = stored_quantization(config)
+        if cls.config_class is type(text_config(config)):  # the language model of a larger one
+            whole, config = config, text_config(config)
+            self.config = config
+            if stored := getattr(whole, "quantization_config", None):  # as auto_factory.py does
+                config.quantization_config = stored
+        self._default(task=task)
+        self._default_precision(own)
+        if task == "causal-lm" and getattr(config, "is_decoder", None) is False:
+            config.is_decoder = "masked-lm" in offered_classes(
+                config
+            )  # else BERT has no causal mask
+        if task == "sequence-classification" and getattr(config, "pad_token_id", None) is None:
+            config.pad_token_id = 0  # decoders refuse a batch without one
+        model = outline(
+            cls, config, weight_dtype(self.workload), self.workload.attention, self._site
+        )
+        self.profile = profile_modules(model, task, stored=own)
+        return model
+
+    def _from_function(self, function: Any) -> nn.Module:
+        with self._site.host():
+            model: Any = function()
+            if not isinstance(model, nn.Module):
+                found = type(model).__name__
+                raise InvalidInput(f"{function.__name__}() must return an nn.Module, not {found}")
+            self.config = config_of(model)
+            if self.config is not None:
+                self._default(task=_task_of(model, self.config))
+            self.profile = profile_modules(model, self.workload.task)
+            as_given = self.workload.precision is None or _is_quantized(model)
+            self._default_precision(self.profile.precision)
+            if not as_given:
+                model.to(weight_dtype(self.workload))
+            if self.workload.attention and self.config is not None:
+                getattr(model, "set_attn_implementation")(self.workload.attention)  # noqa: B009
+        return model
+
+    @property
+    def _quantized(self) -> bool:
+        assert self.profile is not None
+        return self.workload.precision in QUANTIZED or self.profile.precision in QUANTIZED
+
+    def _needs_quantizing(self, model: nn.Module) -> bool:
+        if self._stored and not self._quantized:
+            method = self._stored.get("quant_method", "an unknown method")
+            raise Undecidable(f"the checkpoint is quantized with {method}, which is not modelled")
+        return self._quantized and not _is_quantized(model)
+
+    def _quantization(self) -> Any:
+        if self._stored:
+            return transformers.BitsAndBytesConfig.from_dict(self._stored)
+        return quantization_config(self.workload)
+
+    def _pretrained(self, model: nn.Module, site: Site) -> nn.Module:
+        workload, quantized = self.workload, bool(self._stored or self._quantized)
+        options = {"dtype": weight_dtype(workload), "config": self.config}
+        if workload.attention:
+            options["attn_implementation"] = workload.attention
+        if self._quantized and not self._stored:
+            options["quantization_config"] = quantization_config(workload)
+        assert self.profile is not None
+        converts = quantized or weight_dtype(workload) != torch_dtype(self.profile.precision)
+        return load_pretrained(
+            model, workload.model, site, quantized=quantized, converts=converts, **options
+        )
+
+    def _initialised(self, model: nn.Module, site: Site) -> nn.Module:
+        """Return the outline of a config, or the model itself as transformers initialises it.
+
+        A large model stays an outline, so that its weights can be made on the device.
+        """
+        size = sum(parameter.nbytes for parameter in model.parameters())
+        if callable(self.workload.model) or site.engine != DEVICE or size > _BUILT_IN_RAM:
+            return model
+        if site.tracker and not self._quantized:
+            site.tracker.expect(size)
+        dtype, attention = weight_dtype(self.workload), self.workload.attention
+        with site.untracked():
+            return _construct(type(model), self.config, dtype, attention)
+
+    def _longest_prompt(self, limit: int) -> int:
+        """The last generated token is never fed back, so it needs no position."""
+        continues = not getattr(self.config, "is_encoder_decoder", False)
+        generating = self.workload.mode == "generate" and continues
+        return max(limit - self.workload.new_tokens + 1, 1) if generating else limit
+
+    def _check_length(self) -> None:
+        assert self.profile is not None
+        limit, workload = self.profile.max_seq_len, self.workload
+        if limit is None or (workload.inputs and self._requested.seq_len is None):
+            return
+        if workload.mode == "generate" and workload.new_tokens > limit:
+            raise InvalidInput(
+                f"new_tokens={workload.new_tokens} is over the model's {limit} positions"
+            )
+        longest = self._longest_prompt(limit)
+        if (workload.seq_len or 0) > longest:
+            more = f" with new_tokens={workload.new_tokens}" if longest != limit else ""
+            raise InvalidInput(
+                f"seq_len={workload.seq_len}{more} is over the model's {limit} positions",
+                fix={"seq_len": longest},
+            )
+
+    def _check_abilities(self, model: nn.Module) -> None:
+        assert self.profile is not None
+        workload, name = self.workload, type(model).__name__
+        checkpoints = training(workload) and workload.gradient_checkpointing
+        if checkpoints and not self.profile.supports_checkpointing:
+            raise InvalidInput(f"{name} has no gradient checkpointing; leave that field out")
+        generates = getattr(model, "can_generate", lambda: hasattr(model, "generate"))
+        if workload.mode == "generate" and not workload.step and not generates():
+            raise InvalidInput(f"{name} cannot generate; set another task or mode, or a step")
+
+
+def outline(
+    cls: Any, config: Any, dtype: torch.dtype, attention: str | None, site: Site
+) -> nn.Module:
+    """A transformers model with placeholders, in the dtypes that ``from_pretrained`` would give."""
+    with site.outline():
+        return _construct(cls, config, dtype, attention)
+
+
+def _construct(cls: Any, config: Any, dtype: torch.dtype, attention: str | None) -> nn.Module:
+    options = {"attn_implementation": attention} if attention else {}
+    model: nn.Module = cls._from_config(config, dtype=dtype, **options)
+    # PreTrainedModel._get_dtype_plan
+    keep_in_fp32(model, getattr(model, "_keep_in_fp32_modules_strict", None))
+    if dtype == torch.float16:
+        keep_in_fp32(model, getattr(model, "_keep_in_fp32_modules", None))
+    return model
+
+
+def _is_quantized(model: nn.Module) -> bool:
+    return any(getattr(model, mark, False) for mark in _BITSANDBYTES_MARKS)
+
+
+def _task_of(model: nn.Module, config: Any) -> str | None:
+    classes = {base.__name__ for base in type(unwrapped(model)).__mro__}
+    return next((t for t, names in offered_classes(config).items() if classes & set(names)), None)
+
+
+def enable_checkpointing(model: nn.Module) -> None:
+    switch = checkpointing_switch(model)
+    if config_of(model) is None:
+        switch()
+    else:
+        switch({"use_reentrant": False})

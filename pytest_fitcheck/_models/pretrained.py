@@ -1,0 +1,114 @@
+"""Loading a checkpoint's weights with ``from_pretrained``, as the dry run assumed them loaded."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import inspect
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+import transformers
+from torch import nn
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from .._core.errors import Undecidable
+from .._core.units import format_size
+from .context import Site
+
+
+def load_pretrained(
+    outline: nn.Module,
+    source: str,
+    site: Site,
+    *,
+    quantized: bool,
+    converts: bool,
+    **options: object,
+) -> nn.Module:
+    """Return the model that ``outline`` stands for, on the device. ``options`` go to transformers.
+
+    ``converts`` says that the weights are stored in another dtype. Raise ``OSError`` if there are
+    no safetensors weights.
+    """
+    cls: Any = type(outline)
+    path = Path(source).expanduser()
+    source = str(path.parent if path.is_file() else path) if path.exists() else source
+    _require_safetensors(source, getattr(options["config"], "transformers_weights", None))
+    if "use_kernels" in inspect.getsource(cls.from_pretrained) and not hub_kernels_asked_for():
+        options["use_kernels"] = False
+    # transformers maps a file that it need not convert. Otherwise the whole model lands in RAM.
+    in_ram = converts and not quantized and site.hardware.kind != "cpu"
+    direct = quantized or (in_ram and importlib.util.find_spec("accelerate") is not None)
+    if direct:
+        options["device_map"] = {"": site.hardware.torch_device}
+    elif in_ram:
+        _require_ram(sum(parameter.nbytes for parameter in outline.parameters()))
+    with _one_tensor_at_a_time(warms_up=quantized) if direct else contextlib.nullcontext():
+        model: nn.Module = cls.from_pretrained(source, use_safetensors=True, **options)
+    if not direct:
+        site.place(model)
+    return model
+
+
+def hub_kernels_asked_for() -> bool:
+    """Return whether the user has switched on transformers' kernels from the Hub."""
+    return os.environ.get("USE_HUB_KERNELS", "").lower() in ("1", "on", "true", "y", "yes")
+
+
+def _require_safetensors(source: str, named: str | None) -> None:
+    """Without such a file, transformers asks the Hub to open a pull request that converts one.
+
+    See ``auto_conversion`` in its ``safetensors_conversion.py``.
+    """
+    if Path(source).exists():
+        found = any(Path(source).glob("*.safetensors"))
+    else:
+        names = [named] if named else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]
+        found = any(
+            ".safetensors" in name
+            and cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+            for name in names
+        )
+    if not found:
+        raise FileNotFoundError(
+            f'{source} has no safetensors weights; load(weights="random") does without them'
+        )
+
+
+def _require_ram(size: int) -> None:
+    if size > (free := psutil.virtual_memory().available):
+        raise Undecidable(
+            f"converting the checkpoint takes {format_size(size)} of RAM, and {format_size(free)} "
+            "is free; install accelerate, so that it loads straight to the card",
+            transient=True,
+        )
+
+
+def _nothing(*args: object) -> None:
+    """A mock would keep the model that it is given alive."""
+
+
+@contextlib.contextmanager
+def _one_tensor_at_a_time(*, warms_up: bool) -> Iterator[None]:
+    """transformers 5.0 to 5.3 send dense tensors to the card ahead of the quantizer, in threads.
+
+    A dense model is dry-run without the block that warms the allocator, so it loads without one.
+    """
+    name, before = "HF_DEACTIVATE_ASYNC_LOAD", os.environ.get("HF_DEACTIVATE_ASYNC_LOAD")
+    no_warm_up = mock.patch.object(
+        transformers.modeling_utils, "caching_allocator_warmup", _nothing
+    )
+    os.environ[name] = "1"
+    try:
+        with contextlib.nullcontext() if warms_up else no_warm_up:
+            yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before

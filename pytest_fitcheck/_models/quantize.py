@@ -1,0 +1,111 @@
+"""Quantizing a model with bitsandbytes as ``from_pretrained`` would, from any weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from .._core.fields import TORCH_DTYPES
+from .._core.workload import Workload
+from .context import Site
+from .libraries import require
+from .precision import keep_in_fp32
+
+
+def quantization_config(workload: Workload) -> Any:
+    for package in ("bitsandbytes", "accelerate"):
+        require(package, workload.precision)
+    if workload.precision == "int8":
+        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type=workload.precision,
+        bnb_4bit_compute_dtype=getattr(torch, TORCH_DTYPES[workload.compute_dtype]),
+        bnb_4bit_use_double_quant=workload.double_quant,
+    )
+
+
+def quantize(model: Any, settings: Any, site: Site, *, stored: bool = False) -> None:
+    """Move ``model`` to the device, with its linear layers quantized on the way.
+
+    This follows ``convert_and_load_state_dict_in_model`` in transformers: one block the size of
+    the model warms the allocator, then tensors arrive one at a time in the order of their names.
+    ``stored`` says that the checkpoint is quantized already, so no dense copy reaches the device.
+    """
+    bnb = require("bitsandbytes", "quantization")
+    transposed = {name for name, layer in model.named_modules() if isinstance(layer, Conv1D)}
+    dense = dict(model.named_parameters(remove_duplicate=False))
+    with site.untracked():
+        finish = _replace_layers(model, settings)
+    quantized = {
+        f"{name}.weight"
+        for name, module in model.named_modules()
+        if isinstance(module, bnb.nn.Linear4bit | bnb.nn.Linear8bitLt)
+    }
+    unique = {id(weight): name for name, weight in dense.items()}.values()
+    per_byte = 2 if settings.load_in_4bit else 1
+    site.warm_up(
+        sum(dense[n].numel() // per_byte if n in quantized else dense[n].nbytes for n in unique)
+    )
+
+    moved: dict[nn.Parameter, nn.Parameter] = {}
+    for name in sorted(dense, key=_natural_order):
+        path, _, leaf = name.rpartition(".")
+        owner, weight = model.get_submodule(path), dense.pop(name)
+        if name in quantized:
+            owner.weight = _pack(owner, weight.data, path in transposed, site, stored)
+            continue
+        if weight not in moved:
+            moved[weight] = nn.Parameter(site.fetch(weight.data), weight.requires_grad)
+        setattr(owner, leaf, moved[weight])
+    for module in model.modules():
+        for leaf, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, leaf, site.fetch(buffer, weight=False))
+    finish()
+
+
+def _replace_layers(model: Any, settings: Any) -> Any:
+    """Swap in empty bitsandbytes layers, and return what is to be called once they are filled."""
+    if isinstance(model, transformers.PreTrainedModel):
+        quantizer = transformers.quantizers.AutoHfQuantizer.from_config(
+            settings, pre_quantized=False
+        )
+        kept = list(getattr(model, "_keep_in_fp32_modules", None) or ())
+        if getattr(quantizer, "use_keep_in_fp32_modules", False):  # transformers 4
+            keep_in_fp32(model, kept)
+        quantizer.preprocess_model(model=model, device_map=None, keep_in_fp32_modules=kept)
+        model.hf_quantizer = quantizer
+        return lambda: quantizer.postprocess_model(model)
+    transformers.integrations.replace_with_bnb_linear(
+        model, modules_to_not_convert=[], quantization_config=settings
+    )
+    flag = "is_loaded_in_4bit" if settings.load_in_4bit else "is_loaded_in_8bit"
+    return lambda: setattr(model, flag, True)
+
+
+def _pack(layer: Any, weight: torch.Tensor, transposed: bool, site: Site, stored: bool) -> Any:
+    """As ``Bnb4bitQuantize`` and ``Bnb8bitQuantize`` in transformers do it."""
+    bnb = require("bitsandbytes", "quantization")
+    values = site.fetch_uncounted(weight) if stored else site.fetch(weight)
+    matrix = (values.T if transposed else values).contiguous()
+    if isinstance(layer, bnb.nn.Linear8bitLt):
+        rows, scales, _ = bnb.functional.int8_vectorwise_quant(
+            matrix.to(torch.float16, copy=not stored)
+        )
+        return bnb.nn.Int8Params(rows, requires_grad=False, CB=rows, SCB=scales)
+    options = {
+        key: getattr(layer.weight, key)
+        for key in ("blocksize", "compress_statistics", "quant_type", "quant_storage")
+    }
+    packed, layer.quant_state = bnb.functional.quantize_4bit(matrix, **options)
+    return bnb.nn.Params4bit(
+        packed, quant_state=layer.quant_state, module=layer, bnb_quantized=True, **options
+    )
+
+
+def _natural_order(name: str) -> list[tuple[int, int, str]]:
+    return [(0, int(part), "") if part.isdigit() else (1, 0, part) for part in name.split(".")]

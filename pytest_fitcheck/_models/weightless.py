@@ -1,0 +1,54 @@
+"""``from_pretrained`` for a simulation: it reads the config and fetches no weights."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from torch import nn
+
+from .._core.errors import Undecidable
+from .build import outline
+from .config import load_config, stored_quantization
+from .context import Site
+from .quantize import quantize
+
+
+def loading_no_weights(site: Site) -> contextlib.AbstractContextManager[object]:
+    """Replace ``from_pretrained`` with one that builds the model's outline on ``site``."""
+
+    def from_pretrained(cls: Any, source: Any, *args: Any, **options: Any) -> nn.Module:
+        config = copy.deepcopy(options.pop("config", None)) or load_config(str(source))
+        if cls.config_class is not None and not isinstance(config, cls.config_class):
+            config = cls.config_class.from_pretrained(source)
+        settings, stored = options.pop("quantization_config", None), stored_quantization(config)
+        if stored.get("quant_method") == "bitsandbytes":
+            settings = transformers.BitsAndBytesConfig.from_dict(stored)
+        if (settings or stored) and not isinstance(settings, transformers.BitsAndBytesConfig):
+            raise Undecidable("only bitsandbytes quantization is modelled")
+        dtype = options.pop("dtype", None) or options.pop("torch_dtype", None)
+        if dtype in (None, "auto"):
+            older = dtype is None and not settings and transformers.__version__.startswith("4.")
+            dtype = torch.float32 if older else config.dtype or torch.float32
+        attention = options.pop("attn_implementation", None)
+        for name, value in options.items():
+            if hasattr(config, name):
+                setattr(config, name, value)
+        dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+        model = outline(cls, config, dtype, attention, site)
+        if settings:
+            with site.tracked():
+                quantize(model, settings, site, stored=bool(stored))
+        elif options.get("device_map") not in (None, "cpu"):
+            with site.tracked():
+                site.warm_up(sum(parameter.nbytes for parameter in model.parameters()))
+                site.place(model)
+        return model.eval()
+
+    return mock.patch.object(
+        transformers.PreTrainedModel, "from_pretrained", classmethod(from_pretrained)
+    )

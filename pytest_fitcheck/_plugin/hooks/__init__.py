@@ -1,0 +1,1 @@
+"""The classes of pytest hooks, one for each feature. ``activation.py`` registers them."""

@@ -1,0 +1,161 @@
+"""The hooks that act on each test, in whichever process runs it."""
+
+from __future__ import annotations
+
+import unittest
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from ..._checker import Checker
+from ..._core.decision import SKIPS, Decision, Verdict
+from ..._core.errors import WaitExpired
+from ..._core.workload import spell, training
+from ..._fit import ASSIGNED, fields_read
+from ..item_decision import Ruling, rule_on
+from ..marker import pass_to_arguments, variant, wide_fields
+from ..settings import Settings
+from ..state import FIT, HALT, RULING, halt, record_of
+from .neighbours import clock_stopped
+
+
+class Gatekeeper:
+    def __init__(self, settings: Settings, checker: Checker) -> None:
+        self._settings = settings
+        self._checker = checker
+        self._ruling: Ruling | None = None
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """This runs after skip marks and before any fixture."""
+        marked = item.get_closest_marker("fits") is not None
+        if (marked or self._settings.plan) and (why := _unittest_skip(item)) is not None:
+            halt(item, pytest.skip.Exception(why))  # or setUpClass would run unchecked
+        if RULING not in item.stash:  # a rerun keeps its ruling, and its healed arguments
+            item.stash[RULING] = self._rule(item) if marked else None
+        ruling = self._ruling = item.stash[RULING]
+        reason = f"fitcheck: {ruling.deciding.reason}" if ruling else ""
+        if ruling and ruling.deciding.verdict is Verdict.INVALID:
+            halt(item, pytest.fail.Exception(reason, pytrace=False))
+        if self._settings.plan:
+            halt(item, pytest.skip.Exception("fitcheck: planned, not run"), "planned")
+        if ruling and ruling.deciding.verdict in SKIPS:
+            halt(item, pytest.skip.Exception(reason))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self) -> Generator[None, Any, Any]:
+        """Wide fixtures load onto the device of the test that first needs them."""
+        token = ASSIGNED.set(self._ruling.devices if self._ruling else ())
+        try:
+            return (yield)
+        finally:
+            ASSIGNED.reset(token)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if HALT in item.stash:
+            _restate(item, report, *item.stash[HALT])
+            del item.stash[HALT]
+        ruling = item.stash.get(RULING, None)
+        if ruling and call.when == "setup":
+            record_of(report).update(
+                cases=[self._describe(case, ruling) for case in ruling.cases],
+                verdict=str(ruling.deciding.verdict),
+                variant=variant(item, ruling.marking),
+            )
+        if ruling and call.when == "call":
+            record_of(report)["healed"] = bool(ruling.changes)
+            if report.passed and (missed := _unread(item, ruling)):
+                warning = f"the fallback did not reach the test: it never read {missed}"
+                record_of(report)["warning"] = warning
+            case = ruling.deciding
+            if report.failed and (case.verdict is not Verdict.FITS or case.nonfinite):
+                report.sections.append(("fitcheck", f"{case.verdict}: {case.reason}"))
+        return report
+
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> Any:
+        record = getattr(report, "fitcheck", {})
+        if status := record.get("status"):
+            return status, "." if status == "planned" else "n", (status.upper(), {"cyan": True})
+        if record.get("healed") and report.passed and not hasattr(report, "wasxfail"):
+            return "passed", "H", ("HEALED", {"cyan": True})
+        return None
+
+    def _rule(self, item: pytest.Item) -> Ruling:
+        try:
+            with clock_stopped(item):
+                ruling = rule_on(item, self._settings, self._checker)
+        except WaitExpired as error:
+            halt(item, pytest.fail.Exception(f"fitcheck: {error}", pytrace=False))
+        assert ruling is not None
+        if fields := {*ruling.changes, *ruling.sizes}:
+            fields -= wide_fields(item, ruling.marking)
+            ruling.arrived = pass_to_arguments(item, ruling.marking, ruling.effective, fields)
+        item.user_properties += _properties(ruling)
+        return ruling
+
+    def _describe(self, case: Decision, ruling: Ruling) -> dict[str, Any]:
+        checker, marking = self._checker, ruling.marking
+        named = case.target in self._settings.targets
+        target = (
+            checker.named_target(case.target)
+            if named
+            else checker.local_target(marking.workload.device)
+        )
+        return {
+            **case.describe(),
+            "device_kind": checker.kind_of(target.device),
+            "bindings": dict(marking.bindings),
+            "notes": [*case.notes, *marking.notes],
+        }
+
+
+def _restate(
+    item: pytest.Item, report: pytest.TestReport, raised: BaseException, status: str | None
+) -> None:
+    """Point a skip at the test's own line, and keep xfail from excusing an error."""
+    if isinstance(raised, pytest.skip.Exception):
+        path, line, _ = item.reportinfo()
+        report.longrepr = (str(path), (line or 0) + 1, f"Skipped: {raised}")
+        if status:
+            record_of(report)["status"] = status
+    else:
+        report.outcome = "failed"
+        vars(report).pop("wasxfail", None)
+
+
+def _properties(ruling: Ruling) -> list[tuple[str, object]]:
+    """The deciding case, for JUnit."""
+    case = ruling.deciding
+    values = {
+        "verdict": str(case.verdict),
+        "target": case.target,
+        "reason": case.reason,
+        "source": case.source,
+        "engine": case.engine,
+        "model": case.requested.describe()["model"],
+        "required_bytes": case.required_bytes,
+        "capacity_bytes": case.capacity_bytes,
+        "healed": spell(ruling.changes) or None,
+    }
+    return [(f"fitcheck_{name}", value) for name, value in values.items() if value is not None]
+
+
+def _unread(item: pytest.Item, ruling: Ruling) -> str:
+    read = ruling.arrived | (fields_read(item.stash[FIT]) if FIT in item.stash else set())
+    if not training(ruling.marking.workload):
+        read.add("grad_accum")
+    return ", ".join(name for name in ruling.changes if name not in read)
+
+
+def _unittest_skip(item: pytest.Item) -> str | None:
+    """The reason that one of unittest's decorators gives. On a plain class, it has no effect."""
+    cls = getattr(item, "cls", None)
+    case = cls if cls and issubclass(cls, unittest.TestCase) else None
+    for owner in (case, getattr(item, "obj", None)):
+        if getattr(owner, "__unittest_skip__", False):
+            return str(getattr(owner, "__unittest_skip_why__", ""))
+    return None

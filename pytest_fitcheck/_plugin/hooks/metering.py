@@ -1,0 +1,143 @@
+"""The hooks that measure what each test uses, and what it leaves behind."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from ..._allocator.runtime import runtime_for
+from ..._checker import Checker
+from ..._ci.gates import growth, misdeclared
+from ..._core.result import metered_source
+from ..._core.units import MIB
+from ..._decide.batch_search import release_cached_memory
+from ..lazy_meter import Gauge
+from ..settings import Settings
+from ..state import PEAK, RULING, record_of
+
+_LEAK = 8 * MIB
+
+
+class Metering:
+    """A test's peak covers its body and its function-scoped fixtures.
+
+    Wider fixtures are left out, so that the figure does not depend on which test comes first.
+    """
+
+    def __init__(self, settings: Settings, checker: Checker, gauge: Gauge) -> None:
+        self._settings = settings
+        self._checker = checker
+        self._gauge = gauge
+        self._metered = False
+        self._explained = 0
+        """Live bytes that belong to a wide fixture, or have been reported already."""
+        self._fixtures: dict[Any, tuple[str, int]] = {}
+        self._ended: list[tuple[str, int]] = []
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """Start the meter. On a CPU that takes compiled code, so it is done only with a reason."""
+        ruling = item.stash.get(RULING, None)
+        counted = self._checker.hardware.kind in ("cuda", "rocm", "xpu")
+        self._metered = counted or (
+            self._settings.cpu_metering and bool(ruling or self._wants_peak(item))
+        )
+        if self._metered:
+            self._gauge.start()
+            self._explained = self._gauge.live()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, Any, Any]:
+        if not self._metered or request.scope == "function":
+            return (yield)
+        before = self._gauge.live()
+        try:
+            return (yield)
+        finally:
+            held = self._gauge.live() - before
+            self._fixtures[fixturedef] = request.node.nodeid or fixturedef.argname, held
+            self._explained += held
+            self._gauge.restart()
+
+    def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
+        if fixturedef in self._fixtures:
+            self._ended.append(self._fixtures.pop(fixturedef))
+            self._explained -= self._ended[-1][1]
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self) -> Generator[None, None, None]:
+        try:
+            return (yield)
+        finally:
+            self._gauge.stop()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        if call.when == "call" and self._metered and not self._gauge.fault:
+            item.stash[PEAK] = self._gauge.peak()
+        report = yield
+        if call.when == "call" and report.passed and self._metered and self._wants_peak(item):
+            if self._gauge.fault:
+                record_of(report)["unmeasured"] = self._gauge.fault
+            else:
+                record_of(report)["peak"] = self._peak_record(item)
+        if call.when == "teardown" and (self._metered or self._ended):
+            if leaks := self._leaks(item):
+                record_of(report)["leaks"] = leaks
+            if item.stash.get(RULING, None) and self._checker.hardware.kind != "cpu":
+                release_cached_memory()
+            self._metered = False
+        return report
+
+    def _wants_peak(self, item: pytest.Item) -> bool:
+        ruling = item.stash.get(RULING, None)
+        elsewhere = (
+            ruling and ruling.devices and ruling.devices[0].kind != self._checker.hardware.kind
+        )
+        declares = (
+            ruling and ruling.marking.workload.memory and "drift" in self._settings.gates.fail_on
+        )
+        return not elsewhere and bool(
+            self._settings.record or declares or self._recorded(item) is not None
+        )
+
+    def _recorded(self, item: pytest.Item) -> int | None:
+        kind = self._checker.device_kind
+        return self._settings.recorded.peak(item.nodeid, kind, metered_source())
+
+    def _peak_record(self, item: pytest.Item) -> dict[str, Any]:
+        peak, tolerance = item.stash[PEAK], self._settings.drift_tolerance
+        ruling = item.stash.get(RULING, None)
+        need = peak + sum(held for _, held in self._fixtures.values())
+        # A test with no tensor of its own may have its memory in a child process.
+        declared = ruling.marking.workload.memory if ruling and need else None
+        need += self._checker.hardware.device.context_bytes
+        drift = [
+            growth(peak, self._recorded(item), tolerance, metered_source()),
+            misdeclared(need, declared, tolerance),
+        ]
+        return {
+            "device": self._checker.device_kind,
+            "bytes": peak,
+            "drift": list(filter(None, drift)),
+        }
+
+    def _leaks(self, item: pytest.Item) -> dict[str, int]:
+        """What is still live and unexplained, by the test or the class that left it."""
+        ended, self._ended = self._ended, []
+        # The workspaces of the first matrix products stay for good.
+        floor = _LEAK + 2 * runtime_for(self._checker.hardware.device, {}).workspace_bytes
+        if not self._metered or self._gauge.live() - self._explained < floor:
+            return {}
+        getattr(item, "funcargs", {}).clear()  # pytest drops them a moment later
+        gc.collect()
+        excess, leaks = self._gauge.live() - self._explained, {}
+        for owner, held in [*ended, (item.nodeid, excess)]:
+            if min(held, excess) >= floor:
+                leaks[owner] = min(held, excess)
+                excess -= leaks[owner]
+        return leaks

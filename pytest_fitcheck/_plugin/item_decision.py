@@ -1,0 +1,125 @@
+"""From a marked test to its cases, and to what is done with the test."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+
+from .._checker import Checker
+from .._ci.fleet import BEST_FIRST
+from .._core.decision import SKIPS, Decision, Verdict
+from .._core.device import Device, Target
+from .._core.errors import InvalidInput
+from .._core.fields import HEALABLE
+from .._core.result import DECLARED
+from .._core.workload import Workload, open_sizes
+from .._decide.batch_search import MAX_BATCH
+from .._decide.permissions import Permissions
+from .late_patches import changed_by_setup
+from .marker import Marking, read_marks, wide_fields
+from .settings import Settings
+
+_WORST_FIRST = (Verdict.INVALID, *SKIPS, Verdict.HEALED, Verdict.UNKNOWN, Verdict.FITS)
+
+
+@dataclass
+class Ruling:
+    marking: Marking
+    cases: list[Decision]
+    deciding: Decision
+    """The case that says what happens to the test."""
+    changes: dict[str, Any] = field(default_factory=dict)
+    devices: Sequence[Device] = ()
+    sizes: dict[str, int] = field(default_factory=dict)
+    """The numbers that words such as ``"max"`` came to."""
+    here: Decision | None = None
+    """The decision for this machine, if the test is to run."""
+    arrived: set[str] = field(default_factory=set)
+    """Healed fields that reached the test through its arguments."""
+
+    @property
+    def effective(self) -> Workload:
+        return self.marking.workload.replace(**{**self.sizes, **self.changes})
+
+
+def rule_on(item: pytest.Item, settings: Settings, checker: Checker) -> Ruling | None:
+    targets = [checker.named_target(name) for name in settings.targets]
+    try:
+        marking = read_marks(item)
+    except InvalidInput as error:
+        cases = [_mistake(error, target.label) for target in targets or [checker.local_target()]]
+        return Ruling(Marking(Workload(), {}), cases, cases[0])
+    if marking is None:
+        return None
+    workload, leave = marking.workload, _permissions(item, marking, settings.heal)
+
+    def recorded(target: Target) -> int | None:
+        """A run that records does not let an old figure skip the test that would correct it."""
+        if settings.record and not settings.plan:
+            return None
+        return settings.recorded.need(item.nodeid, checker.kind_of(target.device), target.device)
+
+    decide = functools.partial(checker.decide, doubt=changed_by_setup(item, workload))
+    cases = [decide(workload, t, leave, recorded=recorded(t)) for t in targets]
+    deciding = min(cases, key=_severity, default=None)
+    if cases and settings.plan:  # a plan judges a test by its best card
+        best = min(cases, key=lambda c: (BEST_FIRST.index(c.verdict), c.capacity_bytes or 0))
+        return Ruling(marking, cases, best)
+    if deciding and deciding.verdict in (Verdict.INVALID, *SKIPS):
+        return Ruling(marking, cases, deciding)
+
+    # The test is to run here, with the setting that the smallest target healed it to.
+    local = checker.local_target(workload.device)
+    changes = deciding.changes if deciding else {}
+    words = open_sizes(workload)
+    largest = min((case.effective.batch_size for case in cases), default=MAX_BATCH)
+    here = decide(
+        workload.replace(**changes), local, leave, max_batch=largest, recorded=recorded(local)
+    )
+    if deciding is None or here.nonfinite or here.verdict not in (Verdict.FITS, Verdict.UNKNOWN):
+        cases += [] if here.target in settings.targets else [here]
+        deciding = here
+    sizes = {name: getattr(here.effective, name) for name in words}
+    count = workload.gpus or 1
+    devices = checker.cards_like(local.device, count)[:count]
+    return Ruling(marking, cases, deciding, {**changes, **here.changes}, devices, sizes, here)
+
+
+def _severity(case: Decision) -> tuple[int, int]:
+    return _WORST_FIRST.index(case.verdict), case.capacity_bytes or 0
+
+
+def _permissions(item: pytest.Item, marking: Marking, default: str) -> Permissions:
+    heal = marking.workload.heal
+    takes_fit = "fit" in getattr(item, "fixturenames", ())
+    reachable = set(HEALABLE if takes_fit else marking.bindings) - wide_fields(item, marking)
+    if "grad_accum" in wide_fields(item, marking):
+        reachable.discard("batch_size")
+    blocked = ""
+    if default == "off":
+        blocked = "healing is off"
+    elif item.get_closest_marker("xfail") or _expects_failure(item):
+        blocked = "an xfail test is never healed"
+    if heal is None:
+        heal = True if default == "all" else "safe"
+    return Permissions(heal, takes_fit, frozenset(reachable), blocked)
+
+
+def _expects_failure(item: pytest.Item) -> bool:
+    owners = (getattr(item, "cls", None), getattr(item, "obj", None))
+    return any(getattr(owner, "__unittest_expecting_failure__", False) for owner in owners)
+
+
+def _mistake(error: InvalidInput, target: str) -> Decision:
+    return Decision(
+        target=target,
+        verdict=Verdict.INVALID,
+        reason=str(error),
+        source=DECLARED,
+        requested=Workload(),
+        effective=Workload(),
+    )

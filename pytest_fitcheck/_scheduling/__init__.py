@@ -1,0 +1,1 @@
+"""Sharing a host's devices among xdist workers and their dry runs."""

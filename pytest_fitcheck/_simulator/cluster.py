@@ -1,0 +1,63 @@
+"""One rank of a cluster that is not there."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .. import _torch_compat as private
+from .._core.errors import Undecidable
+from .._core.workload import Workload
+
+_MAX_RANKS = 65_536
+
+
+@contextlib.contextmanager
+def fake_group(workload: Workload) -> Iterator[None]:
+    """Rank 0 of torch's fake process group, whose collectives allocate but move nothing."""
+    if not workload.parallel:
+        yield
+        return
+    if (workload.gpus or 1) > _MAX_RANKS:
+        raise Undecidable(
+            f"gpus={workload.gpus} is over the {_MAX_RANKS:,} ranks that are simulated"
+        )
+    store = private.fake_store()
+    dist.init_process_group("fake", rank=0, world_size=workload.gpus or 1, store=store)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def fake_cluster(workload: Workload) -> Iterator[None]:
+    """A ``fake_group`` whose ranks hold meta tensors."""
+    with contextlib.ExitStack() as stack:
+        if workload.parallel:
+            # FSDP and device meshes ask ``torch.<device type>`` for streams. The CPU's do nothing.
+            handle = SimpleNamespace(**{**vars(torch.cpu), "is_initialized": lambda: True})
+            stack.enter_context(mock.patch.object(torch, "meta", handle, create=True))
+            for owner, name, replacement in private.meta_sharding_patches():
+                stack.enter_context(mock.patch.object(owner, name, replacement))
+        stack.enter_context(fake_group(workload))
+        yield
+
+
+def replicate_alone(model: nn.Module) -> nn.Module:
+    """The buckets are DDP's own. Reducing them allocates nothing, so it is left out."""
+
+    def reduced(state, bucket):  # type: ignore[no-untyped-def] # DDP refuses postponed annotations
+        future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+        future.set_result(bucket.buffer())
+        return future
+
+    replica = nn.parallel.DistributedDataParallel(model)
+    replica.register_comm_hook(None, reduced)
+    return replica

@@ -1,0 +1,87 @@
+"""Building a model on a simulated device."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _torch_compat as private
+from .._allocator.trace import WARMUP
+from .._core.result import META
+from .._models.context import Site, tensors_in_move_order
+from .._models.weightless import loading_no_weights
+from .cluster import replicate_alone
+from .tracer import Tracer
+
+
+class SimulatedSite(Site):
+    """Host tensors are meta tensors too, and moving one to the device only starts to count it."""
+
+    engine = META
+    tracker: Tracer
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__(tracer.hardware, tracer)
+        self.device = torch.device("meta")
+
+    def staging(self) -> Site:
+        return self if self.tracker.on_cpu else _Host(self.tracker)
+
+    @contextlib.contextmanager
+    def sharding(self, model: nn.Module, unit_bytes: int) -> Iterator[None]:
+        with contextlib.nullcontext() if self.tracker.on_cpu else self.untracked():
+            yield
+        if not self.tracker.on_cpu:
+            self.place(model)
+            self.tracker.free(self.tracker.scratch(unit_bytes))
+
+    def replicate(self, model: nn.Module) -> nn.Module:
+        return replicate_alone(model)
+
+    @contextlib.contextmanager
+    def host(self) -> Iterator[None]:
+        """A CPU is its own host, so what is built there counts at once."""
+        counting = contextlib.nullcontext() if self.tracker.on_cpu else self.untracked()
+        with counting, self.device, loading_no_weights(self):
+            yield
+
+    @contextlib.contextmanager
+    def outline(self) -> Iterator[None]:
+        with self.untracked(), self.device:
+            yield
+
+    def fetch(self, tensor: torch.Tensor, *, weight: bool = True) -> torch.Tensor:
+        tensor = tensor.to(self.device)
+        if weight:
+            self.tracker.values.forget(private.storage_id(tensor))
+        return self._noted(tensor)
+
+    def fill(self, model: Any) -> None:
+        """An outline is all that a simulation needs."""
+
+    def place(self, model: nn.Module) -> None:
+        if not all(tensor.is_meta for tensor in tensors_in_move_order(model)):
+            with self.untracked():
+                model.to(self.device)
+        buffers = set(model.buffers())
+        for tensor in tensors_in_move_order(model):
+            self.fetch(tensor, weight=tensor not in buffers)
+
+    def warm_up(self, size: int) -> None:
+        if self.hardware.kind in ("cuda", "rocm", "xpu"):
+            self.tracker.free(self.tracker.scratch(size, WARMUP))
+
+
+class _Host(SimulatedSite):
+    """The RAM beside a simulated card, where nothing counts."""
+
+    def _noted(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    def place(self, model: nn.Module) -> None:
+        with self.untracked():
+            super().place(model)

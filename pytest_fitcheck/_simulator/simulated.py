@@ -1,0 +1,183 @@
+"""Dry runs on a device that need not exist: trace once, then replay against its capacity."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .._allocator.replay import replay
+from .._allocator.runtime import NCCL_NOTE, Runtime
+from .._allocator.trace import Trace, rescaled
+from .._core.device import Device
+from .._core.errors import LARGEST_SIZE
+from .._core.result import META, SIMULATED, Memory, Outcome, Result
+from .._core.search import largest_passing
+from .._core.workload import Workload
+from .._dryrun.dry_run import DryRun
+from .._hardware.support import default_compute_dtype
+from .._tracing.guesses import OBJECTIONS, assumption_note, undecided
+from .._tracing.releases import installed_runtime
+from . import generation
+from .autocast import device_autocast
+from .cluster import fake_cluster
+from .context import SimulatedSite
+from .kernels import device_kernels
+from .other_code import noticing_other_code
+from .presence import cuda_present
+from .stand_ins import stand_ins
+from .tracer import Choice, Deferred, Tracer
+
+_PRIME = 101
+_KEPT_EVENTS = 2_000_000
+_SIZE_OVERFLOW = re.compile(
+    r"(size|[Ss]tride) calculation overflowed|numel: integer .* overflow"
+    r"|argument 'size' .*Overflow when unpacking"
+)
+
+
+@dataclass(frozen=True)
+class _Traced:
+    result: Result
+    """All but the memory."""
+    trace: Trace
+    guesses: dict[str, int]
+    choices: dict[Choice, object]
+    ruled_out: bool = False
+    cut_short: bool = False
+    """It ends in a tensor that is too large for torch to describe."""
+
+
+_traces: dict[tuple[str, str, bool], list[list[_Traced]]] = {}
+
+
+def simulate(
+    workload: Workload, device: Device, capacity: int | None, identity: str, *, defers: bool = False
+) -> Result:
+    """Calls with one ``identity`` share a trace among the cards that would run the same kernels.
+
+    One that ``defers`` stops at code that it would trace otherwise than a card runs it.
+    """
+    runs = _traces_for(workload, device, identity, defers)
+    if deferred := [run.result for run in runs if run.result.deferred]:
+        return deferred[0]
+    completed = [run for run in runs if run.result.outcome is Outcome.OK]
+    if not completed:
+        alike = all(run.result == runs[0].result for run in runs)  # else a guess may be to blame
+        return (
+            runs[0].result
+            if alike
+            else dataclasses.replace(runs[0].result, outcome=Outcome.UNKNOWN)
+        )
+    runtime = installed_runtime(device)
+    memories = [replay(run.trace, runtime, capacity, META) for run in completed]
+    memory = max(memories, key=lambda candidate: candidate.required_bytes)
+    if any(run.cut_short for run in completed):
+        memory = Memory(source=SIMULATED, engine=META, required_bytes=LARGEST_SIZE, at_least=True)
+    places = ", ".join(list(dict.fromkeys(place for run in runs for place in run.guesses))[:3])
+    notes = [*completed[0].result.notes, *runtime.notes]
+    if workload.parallel and device.kind != "cpu":
+        notes.append(NCCL_NOTE)
+    if places:
+        notes.append(assumption_note(places))
+    result = dataclasses.replace(completed[0].result, memory=memory, notes=tuple(notes))
+    if capacity is None or memory.required_bytes <= capacity:
+        return result
+    if _overflows_anyway(runs, memories, runtime, capacity):
+        return dataclasses.replace(result, outcome=Outcome.OOM)
+    return undecided(result, places)
+
+
+def predict_batch(workload: Workload, device: Device, capacity: int, budget: int) -> Result:
+    """From a single trace, the largest batch up to the workload's that should need ``budget``."""
+    run = _trace(workload.replace(batch_size=_PRIME), device, generous=True)
+    if run.result.outcome is not Outcome.OK:
+        return run.result
+    runtime = installed_runtime(device)
+
+    def measure(size: int) -> tuple[bool, int]:
+        need = replay(rescaled(run.trace, _PRIME, size), runtime, capacity, META).required_bytes
+        return need <= budget, need
+
+    found = largest_passing(range(1, workload.batch_size + 1), measure, budget=budget)
+    return dataclasses.replace(run.result, defaults={"batch_size": found or 1})
+
+
+def profile(workload: Workload, device: Device) -> Result:
+    """Build the model, and run nothing."""
+    tracer = Tracer(device)
+    run = DryRun(workload, SimulatedSite(tracer))
+    try:
+        with simulating(tracer), tracer:
+            if workload.lora:
+                run.builder.build(pretrained=False)
+            else:
+                run.builder.survey()
+    except BaseException as error:
+        return run.failure(error)
+    return run.result(Outcome.OK)
+
+
+@contextlib.contextmanager
+def simulating(tracer: Tracer, *, compiles: bool = False) -> Iterator[None]:
+    with (
+        device_kernels(tracer),
+        device_autocast(tracer),
+        stand_ins(tracer, compiles=compiles),
+        contextlib.nullcontext() if compiles else noticing_other_code(tracer),
+        contextlib.nullcontext() if compiles else cuda_present(tracer.cuda_rules),
+    ):
+        yield
+
+
+def _overflows_anyway(
+    runs: list[_Traced], memories: list[Memory], runtime: Runtime, capacity: int
+) -> bool:
+    """Whether an overflow is evidence: it came before any guess, or with every set of guesses."""
+    unexplored = any(run.result.outcome is not Outcome.OK and not run.ruled_out for run in runs)
+    if not unexplored and all(memory.required_bytes > capacity for memory in memories):
+        return True
+    certain = Trace(runs[0].trace.events[: min(runs[0].guesses.values())])
+    return replay(certain, runtime, capacity, META).required_bytes > capacity
+
+
+def _traces_for(workload: Workload, device: Device, identity: str, defers: bool) -> list[_Traced]:
+    key = identity, device.kind, defers
+    for runs in _traces.get(key, []):
+        choices = [choice for run in runs for choice in run.choices.items()]
+        if all(rule(device, *facts) == answer for (rule, facts), answer in choices):
+            return runs
+    runs = [_trace(workload, device, generous=True, defers=defers)]
+    if runs[0].guesses and not runs[0].result.deferred:
+        runs.append(_trace(workload, device, generous=False, defers=defers))
+    kept = sum(len(run.trace.events) for known in _traces.values() for rs in known for run in rs)
+    if kept > _KEPT_EVENTS:
+        _traces.clear()
+    _traces.setdefault(key, []).append(runs)
+    return runs
+
+
+def _trace(workload: Workload, device: Device, *, generous: bool, defers: bool = False) -> _Traced:
+    tracer = Tracer(device, generous=generous, defers=defers)
+    run = DryRun(workload, SimulatedSite(tracer))
+    ruled_out = cut_short = False
+    try:
+        with simulating(tracer, compiles=bool(workload.compile)), fake_cluster(workload):
+            if "fsdp" in (workload.parallel or ""):
+                tracer.differs("FSDP's side streams keep caches of their own")
+            run.run(tracer.mark_last_step, functools.partial(generation.generate, tracer))
+        result = run.result(Outcome.OK, notes=tracer.notes)
+    except Deferred as error:
+        result = run.result(Outcome.UNKNOWN, message=str(error), deferred=True)
+    except BaseException as error:
+        cut_short = bool(_SIZE_OVERFLOW.search(str(error)))
+        if cut_short:
+            tracer.allocate(LARGEST_SIZE)
+        result = run.result(Outcome.OK) if cut_short else run.failure(error)
+        ruled_out = isinstance(error, OBJECTIONS)
+    if "compute_dtype" in result.defaults:
+        tracer.choose(default_compute_dtype)
+    return _Traced(result, tracer.finish(), tracer.guesses, tracer.choices, ruled_out, cut_short)

@@ -1,0 +1,179 @@
+"""Values for tensors that have none.
+
+Masks, positions and ids are small, so they are computed for real beside the meta tensors that
+stand for them. Whatever depends on weights has no value. If the program asks for one anyway, it
+gets a guess, and the simulation is repeated with the opposite guesses.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _torch_compat as private
+from .._core.errors import Undecidable
+from .._dryrun.diagnosis import BadIndex
+from .._tracing.guesses import MAX_GUESSES, calling_line, chosen_indices
+from .._tracing.operators import Layout, OperatorInfo, map_tensors, tensors_in
+
+_MAX_INTEGERS, _MAX_FLOATS = 1 << 20, 1 << 14
+_CPU = torch.device("cpu")
+_UNINITIALISED = {"empty", "empty_strided", "empty_permuted", "empty_like", "new_empty"}
+# Their result does not depend on the values of their tensor argument.
+_SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
+_LOOKUPS = {"embedding", "index_select", "gather", "index"}
+
+
+def is_small(layout: Any) -> bool:
+    """Whether every tensor in a result is cheap enough to compute."""
+    if type(layout) is Layout:
+        limit = _MAX_FLOATS if layout.dtype.is_floating_point else _MAX_INTEGERS
+        return layout.nbytes <= limit * layout.dtype.itemsize
+    return all(map(is_small, layout)) if isinstance(layout, list | tuple) else True
+
+
+class Values:
+    """``generous`` picks the guesses: true, one and evenly spread, or false, zero and bunched."""
+
+    def __init__(self, *, generous: bool, on_guess: Callable[[str], None]) -> None:
+        self._generous = generous
+        self._on_guess = on_guess
+        self._known: dict[int, torch.UntypedStorage] = {}
+        self._assumed: set[int] = set()
+        self._blind = Counter[str]()
+        self._uniform: dict[int, bool] = {}
+
+    def forget(self, key: int) -> None:
+        self._known.pop(key, None)
+        self._uniform.pop(key, None)
+        self._assumed.discard(key)
+
+    def peek(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """A real tensor with the values of ``tensor``, sharing what is stored for it."""
+        if not tensor.is_meta:
+            return tensor
+        storage = self._known.get(private.storage_id(tensor))
+        if storage is None:
+            return None
+        view = torch.empty(0, dtype=tensor.dtype, device=_CPU)
+        return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def demand(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The values of a tensor that the program's course depends on."""
+        known = self.peek(tensor)
+        key = private.storage_id(tensor)
+        if key in self._uniform:
+            return torch.tensor(self._uniform[key], device=_CPU).expand(tensor.shape)
+        if known is None or key in self._assumed:
+            self._on_guess(calling_line())
+        if known is not None:
+            return known
+        place = calling_line()
+        self._blind[place] += 1
+        if self._blind[place] > MAX_GUESSES:
+            raise Undecidable(f"the loop at {place} ends on values that are not known")
+        guess = torch.tensor(int(self._generous), dtype=tensor.dtype, device=_CPU)
+        return guess.expand(tensor.shape)
+
+    def count_true(self, mask: torch.Tensor) -> int:
+        values = self.demand(mask)
+        if values.numel() and not any(values.stride()):
+            return mask.numel() if values[(0,) * mask.dim()] else 0
+        return int(torch.count_nonzero(values))
+
+    def assign(self, tensor: torch.Tensor, values: torch.Tensor, *, assumed: bool = False) -> None:
+        """Give a new meta tensor its values."""
+        key = private.storage_id(tensor)
+        size = tensor.untyped_storage().nbytes()
+        self._known[key] = torch.zeros(size, dtype=torch.uint8, device=_CPU).untyped_storage()
+        view = self.peek(tensor)
+        assert view is not None
+        view.copy_(values)
+        if assumed:
+            self._assumed.add(key)
+
+    def assume_uniform(self, tensor: torch.Tensor, value: bool) -> None:
+        """Unless it is known, take a boolean tensor of any size to be all true or all false."""
+        key = private.storage_id(tensor)
+        if key not in self._known:
+            self._uniform[key] = value
+
+    def is_assumed(self, tensors: list[torch.Tensor]) -> bool:
+        return any(private.storage_id(tensor) in self._assumed for tensor in tensors)
+
+    def follow(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Compute the values of a small result, if those of the arguments are known."""
+        if info.name in _UNINITIALISED:
+            self.assign(result, torch.zeros((), device=_CPU))
+            return
+        inputs = tensors_in([*args, *kwargs.values()])
+        if self._uniform and info.name in ("any", "all", "bitwise_not", "logical_not"):
+            uniform = self._uniform.get(private.storage_id(args[0]))
+            if uniform is not None:
+                self.assume_uniform(result, uniform != info.name.endswith("not"))
+        if info.name in _SHAPE_ONLY:
+            args, inputs = (self._like(args[0], info.name), *args[1:]), []
+        if not self._all_known(inputs):
+            self._choose(info, args, result)
+            return
+        outputs = tensors_in(result)
+        if info.is_random and any(tensor.is_floating_point() for tensor in outputs):
+            return
+        values = tensors_in(self._evaluate(info, args, kwargs))
+        for tensor, value in zip(outputs, values, strict=False):
+            self.assign(tensor, value, assumed=self.is_assumed(inputs))
+
+    def follow_write(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> None:
+        """Repeat an in-place operator on the known values, or else drop them."""
+        if not (self._known or self._uniform):
+            return
+        keys = [private.storage_id(tensor) for tensor in info.written_tensors(args, kwargs)]
+        if not any(key in self._known or key in self._uniform for key in keys):
+            return
+        inputs = tensors_in([*args, *kwargs.values()])
+        known = info.in_place and not info.is_random and self._all_known(inputs)
+        if known and self._evaluate(info, args, kwargs) is not None:
+            self._assumed.update(keys if self.is_assumed(inputs) else ())
+        else:
+            for key in keys:
+                self.forget(key)
+
+    def check_indices(self, info: OperatorInfo, args: Any) -> None:
+        """Raise where a real kernel would, such as at a position past the end of its table."""
+        if info.name not in _LOOKUPS:
+            return
+        if info.name == "index":
+            pairs = [(i, args[0].shape[d]) for d, i in enumerate(args[1]) if i is not None]
+        elif info.name == "embedding":
+            pairs = [(args[1], args[0].shape[0])]
+        else:
+            pairs = [(args[2], args[0].shape[args[1]] if args[0].dim() else 1)]
+        for index, size in pairs:
+            values = None if self.is_assumed([index]) else self.peek(index)
+            if values is not None and values.numel() and (top := int(values.max())) >= size:
+                raise BadIndex(
+                    f"index {top} is out of range for {size} entries, in {calling_line()}"
+                )
+
+    def _all_known(self, tensors: list[torch.Tensor]) -> bool:
+        known = self._known
+        return all(not t.is_meta or private.storage_id(t) in known for t in tensors)
+
+    def _like(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
+        shape = tensor.shape if name.endswith("_like") else ()
+        return torch.empty(shape, dtype=tensor.dtype, device=_CPU)
+
+    def _evaluate(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        kwargs = {**kwargs, "device": _CPU} if "device" in kwargs else kwargs
+        try:
+            return info.operator(*map_tensors(self.peek, args), **map_tensors(self.peek, kwargs))
+        except (RuntimeError, IndexError):  # no CPU kernel, or an assumed index out of range
+            return None
+
+    def _choose(self, info: OperatorInfo, args: Any, result: Any) -> None:
+        """Assume the indices that a router or a decoder picks from unknown scores."""
+        if choice := chosen_indices(info.name, args, tensors_in(result), generous=self._generous):
+            self.assign(*choice, assumed=True)

@@ -1,0 +1,160 @@
+"""A batch of random inputs in the shapes that a model takes."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _torch_compat as private
+from .._core.errors import InvalidInput, Undecidable
+from .._core.fields import QUANTIZED
+from .._core.workload import Workload, training
+from .._models.config import text_config
+from .._models.model_profile import config_of, unwrapped
+from .._models.precision import weight_dtype
+from .pictures import add_picture
+
+_AUDIO_SAMPLES = 16_000 * 10  # ten seconds at the usual rate
+_IMAGE_SIDE = 224
+_PER_SEQUENCE_TASKS = ("sequence-classification", "image-classification", "audio-classification")
+
+
+class InputSpec:
+    """What is needed to make inputs for a model, without keeping the model alive."""
+
+    def __init__(self, model: nn.Module) -> None:
+        inner = unwrapped(model)
+        self.config = config_of(inner)
+        self.main = str(getattr(inner, "main_input_name", "input_ids"))
+        self.arguments = set(inspect.signature(inner.forward).parameters)
+        self.name = type(inner).__name__
+        self.shifts_labels = _shifts_labels(inner)
+
+
+def _shifts_labels(model: nn.Module) -> bool:
+    """Return false for a decoder, such as BART's, that takes its labels shifted already.
+
+    transformers has no setting that says so, but only those make their own loss with no shift.
+    """
+    code = getattr(inspect.unwrap(type(model).forward), "__code__", None)
+    if code is None or not type(model).__module__.startswith("transformers."):
+        return True
+    names = " ".join((*code.co_names, *code.co_varnames))
+    return "CrossEntropyLoss" not in names or "shift" in names or "loss_function" in names
+
+
+def make_batch(workload: Workload, spec: InputSpec | None, device: torch.device) -> Any:
+    """One micro-batch for a workload whose defaults are filled in."""
+    if workload.inputs:
+        batch = workload.inputs(workload, device)
+        if batch is None:
+            raise InvalidInput(f"{workload.inputs.__name__}() returned None, not a dict of inputs")
+        return _to_device(batch, device)
+    if spec is None:
+        raise InvalidInput("there is no model to make a batch for; give the mark a model or inputs")
+    if spec.config is None:
+        if workload.step:
+            return {}
+        raise InvalidInput(
+            f"there is no telling what {spec.name} takes; add inputs=, a function "
+            "(workload, device) -> dict"
+        )
+    maker = _Maker(workload, spec, device)
+    batch = maker.inputs()
+    return batch | maker.targets(batch)
+
+
+def _to_device(batch: Any, device: torch.device) -> Any:
+    if hasattr(batch, "data") and isinstance(batch.data, dict):  # a tokenizer's BatchEncoding
+        batch = batch.data
+    return private.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch)
+
+
+class _Maker:
+    def __init__(self, workload: Workload, spec: InputSpec, device: torch.device) -> None:
+        self._workload, self._spec, self._device = workload, spec, device
+        self._config = spec.config
+        self._rows, self._length = workload.batch_size, workload.seq_len or 1
+
+    def inputs(self) -> dict[str, torch.Tensor]:
+        main, config = self._spec.main, self._config
+        pictorial = self._workload.task == "image-classification"
+        if main == "pixel_values" or (pictorial and "input_ids" not in self._spec.arguments):
+            return {main if main in self._spec.arguments else "pixel_values": self._images(config)}
+        if main in ("input_values", "input_features"):
+            return {main: self._audio(config)}
+        if "input_ids" not in self._spec.arguments and main != "input_ids":
+            raise Undecidable(f"there is no default for the input {main}; give the mark inputs=")
+        batch = {"input_ids": self._tokens(self._length)}
+        if self._workload.mode == "generate":
+            batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+        vision = getattr(config, "vision_config", None)
+        if vision is not None and "pixel_values" in self._spec.arguments:
+            batch |= add_picture(config, self._spec.arguments, batch["input_ids"], self._noise)
+        return batch
+
+    def targets(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Labels for training, or the decoder's input where labels would have supplied it."""
+        task, arguments = self._workload.task, self._spec.arguments
+        has_decoder = getattr(self._config, "is_encoder_decoder", False)
+        if not training(self._workload) or task in ("feature-extraction", None):
+            needed = has_decoder and "decoder_input_ids" in arguments
+            if needed and self._workload.mode != "generate" and task not in _PER_SEQUENCE_TASKS:
+                return {"decoder_input_ids": self._tokens(self._length)}
+            return {}
+        if task == "question-answering":
+            ends = ("start_positions", "end_positions")
+            return {name: self._integers(0, self._length, self._rows) for name in ends}
+        labels = getattr(self._config, "num_labels", 2)
+        if task in _PER_SEQUENCE_TASKS:
+            return {
+                "labels": self._integers(0, labels, self._rows) if labels > 1 else self._noise()
+            }
+        if task == "token-classification":
+            return {"labels": self._integers(0, labels, self._rows, self._length)}
+        own = not has_decoder and "input_ids" in batch
+        return {"labels": batch["input_ids"] if own else self._tokens(self._length)}
+
+    def _tokens(self, length: int) -> torch.Tensor:
+        """Ids from the middle of the vocabulary, away from the special ones at both ends."""
+        settings = text_config(self._config)
+        sizes = [getattr(settings, name, None) for name in ("vocab_size", "src_vocab_size")]
+        size = min(filter(None, sizes), default=100)
+        ids = self._integers(size // 4, max(size // 2, size // 4 + 1), self._rows, length)
+        end = getattr(settings, "eos_token_id", None)
+        if self._workload.task == "sequence-classification" and isinstance(end, int) and end < size:
+            ids[:, -1] = end  # BART and T5 classify from it
+        return ids
+
+    def _images(self, config: Any) -> torch.Tensor:
+        config = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
+        side = getattr(config, "image_size", None) or _IMAGE_SIDE
+        shape = tuple(side)[-2:] if isinstance(side, list | tuple) else (side, side)
+        frames = [config.num_frames] if self._is_video(config) else []
+        return self._noise(*frames, getattr(config, "num_channels", 3), *shape)
+
+    def _is_video(self, config: Any) -> bool:
+        return hasattr(config, "num_frames") and self._workload.task != "image-classification"
+
+    def _audio(self, config: Any) -> torch.Tensor:
+        bins = getattr(config, "num_mel_bins", None)
+        if self._spec.main == "input_values":
+            return self._noise(config.max_length, bins) if bins else self._noise(_AUDIO_SAMPLES)
+        if bins and hasattr(config, "max_source_positions"):
+            return self._noise(bins, 2 * config.max_source_positions)  # its stem halves the length
+        widths = ("input_feat_per_channel", "feature_projection_input_dim", "num_mel_bins")
+        inner = getattr(config, "encoder_config", config)
+        width = next(filter(None, (getattr(inner, name, None) for name in widths)), 80)
+        return self._noise(_AUDIO_SAMPLES // 160, width)  # a frame every 10 ms
+
+    def _integers(self, low: int, high: int, *shape: int) -> torch.Tensor:
+        return torch.randint(low, high, shape, device=self._device)
+
+    def _noise(self, *shape: int) -> torch.Tensor:
+        # peft's preparation for training widens every weight that is not quantized.
+        widened = training(self._workload) and self._workload.precision in QUANTIZED
+        dtype = torch.float32 if widened else weight_dtype(self._workload)
+        return torch.randn(self._rows, *shape, dtype=dtype, device=self._device)

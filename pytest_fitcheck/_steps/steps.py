@@ -1,0 +1,162 @@
+"""The work of a dry run: the default step of each mode, or the user's own."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationMixin
+
+from .. import _torch_compat as private
+from .._core.errors import InvalidInput
+from .._core.workload import Workload, training
+from .._models.libraries import require
+from .._models.model_profile import unwrapped
+from .inputs import InputSpec
+
+_LEARNING_RATE = 1e-4
+
+Generate = Callable[[nn.Module, Any, int], Any]
+
+
+def make_optimizer(name: str, model: nn.Module, **options: Any) -> torch.optim.Optimizer:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not parameters:
+        raise InvalidInput(
+            "the model has no trainable parameter; use mode='inference', or add lora"
+        )
+    # A foreach kernel takes DTensors or plain tensors, but not both.
+    kinds = dict.fromkeys(type(parameter) for parameter in parameters)
+    groups = [{"params": [p for p in parameters if type(p) is kind]} for kind in kinds]
+    options = {"lr": _LEARNING_RATE, **options}
+    if name == "adamw_8bit":
+        eight_bit: type[torch.optim.AdamW] = require("bitsandbytes", name).optim.AdamW8bit
+        return eight_bit(groups, **options)
+    if name == "adamw_fused":
+        return torch.optim.AdamW(groups, fused=True, **options)
+    classes: dict[str, Callable[..., torch.optim.Optimizer]] = {
+        "adamw": torch.optim.AdamW,
+        "adafactor": torch.optim.Adafactor,
+        "sgd": torch.optim.SGD,
+    }
+    return classes[name](groups, **options)
+
+
+def generate(model: Any, batch: Any, new_tokens: int, **options: Any) -> Any:
+    """Greedy decoding that no end token cuts short."""
+    model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+    options |= {"do_sample": False, "num_beams": 1, "eos_token_id": None}
+    if "return_timestamps" in inspect.signature(unwrapped(model).generate).parameters:
+        # Whisper's own method starts over at each timestamp that random weights happen to give.
+        return GenerationMixin.generate(
+            unwrapped(model), **batch, max_new_tokens=new_tokens, **options
+        )
+    return model.generate(**batch, max_new_tokens=new_tokens, **options)
+
+
+def run_steps(
+    model: nn.Module,
+    workload: Workload,
+    batch: Any,
+    *,
+    before_last: Callable[[], None],
+    generator: Generate = generate,
+) -> None:
+    """Training takes two steps, because optimizer state appears in the first."""
+    _keep_every_layer(model)
+    optimizer = make_optimizer(workload.optimizer, model) if training(workload) else None
+    for last in (False, True) if optimizer else (True,):
+        gc.collect(0)
+        if last:
+            before_last()
+        if workload.step:
+            _custom_step(model, workload, batch, optimizer)
+        elif optimizer:
+            _training_step(model, workload, batch, optimizer)
+        else:
+            with torch.no_grad():
+                if workload.mode == "generate":
+                    generator(model, batch, workload.new_tokens)
+                else:
+                    forward(model, batch)
+
+
+def gradients_of(model: nn.Module, workload: Workload, batch: object) -> torch.Tensor:
+    """Return one step's gradients as a single vector, and leave the weights as they are."""
+    model.zero_grad()
+    optimizer = make_optimizer("sgd", model)
+    with _without(optimizer, "step", "zero_grad"):
+        (_custom_step if workload.step else _training_step)(model, workload, batch, optimizer)
+    learning = (parameter for parameter in model.parameters() if parameter.requires_grad)
+    parts = (torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in learning)
+    return torch.cat([part.flatten() for part in parts]).detach().float()
+
+
+def forward(model: nn.Module, batch: Any, **options: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return model(**{**options, **batch})
+    return model(*batch, **options) if isinstance(batch, tuple | list) else model(batch, **options)
+
+
+def loss_of(output: Any) -> torch.Tensor:
+    """The output's own loss, or else the mean square of its first differentiable tensor."""
+    own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    leaves = private.tree_leaves(output if own is None else own)
+    found = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+    if not found:
+        raise InvalidInput("no output of the model has a gradient; give the mark a step function")
+    terms = found if own is not None else [term for term in found if term.dim() == 0]
+    if not terms:
+        return found[0].float().square().mean()
+    return sum((term.mean() for term in terms[1:]), terms[0].mean() if terms[0].dim() else terms[0])
+
+
+def _training_step(model: nn.Module, workload: Workload, batch: Any, optimizer: Any) -> None:
+    spec = InputSpec(model)
+    caches = spec.config is not None and spec.arguments & {"use_cache", "cache", "past_key_values"}
+    optimizer.zero_grad()
+    for _ in range(_micro_batches(workload)):
+        output = forward(model, batch, **({"use_cache": False} if caches else {}))
+        loss_of(output).backward()
+    optimizer.step()
+
+
+def _custom_step(model: nn.Module, workload: Workload, batch: Any, optimizer: Any) -> None:
+    assert workload.step is not None
+    if optimizer and _micro_batches(workload) > 1:
+        # The test will hold one micro-batch's gradients through the next one's forward pass.
+        with _without(optimizer, "step", "zero_grad"):
+            workload.step(model, batch, optimizer)
+        with _without(optimizer, "zero_grad"):
+            workload.step(model, batch, optimizer)
+    else:
+        workload.step(model, batch, optimizer)
+
+
+def _micro_batches(workload: Workload) -> int:
+    """Every micro-batch after the first takes the same memory as the second."""
+    return min(workload.grad_accum, 2)
+
+
+@contextlib.contextmanager
+def _without(optimizer: Any, *methods: str) -> Iterator[None]:
+    for name in methods:
+        setattr(optimizer, name, lambda *args, **kwargs: None)
+    try:
+        yield
+    finally:
+        for name in methods:
+            vars(optimizer).pop(name, None)
+
+
+def _keep_every_layer(model: nn.Module) -> None:
+    """LayerDrop skips layers at random, but sooner or later a test runs them all."""
+    for module in model.modules():
+        for owner in (module, getattr(module, "config", None)):
+            if owner is not None and vars(owner).get("layerdrop"):
+                owner.layerdrop = 0.0

@@ -1,0 +1,1 @@
+"""Following what torch allocates, and in which phase and module."""

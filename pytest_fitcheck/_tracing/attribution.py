@@ -1,0 +1,114 @@
+"""Telling in which phase and module an allocation falls, and what it holds."""
+
+from __future__ import annotations
+
+import contextlib
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from .. import _torch_compat as private
+from .._allocator.trace import ACTIVATIONS, GRADIENTS, KV_CACHE, OPTIMIZER_STATE, TEMPORARIES
+from .operators import tensors_in
+
+_CACHES = ("cache", "past_key_values", "cache_params")
+
+
+class Attribution:
+    def __init__(
+        self,
+        label: Callable[[torch.Tensor, str], None],
+        on_change: Callable[[], None] = lambda: None,
+    ) -> None:
+        """``on_change`` is called when a module or an optimizer's step starts or ends."""
+        self._label = label
+        self._on_change = on_change
+        self._phase = "load"
+        self._names: dict[nn.Module, str] = {}
+        self._stack: list[str] = []
+        # Autograd numbers its nodes in order, which says in which module each one was made.
+        self._node_numbers, self._node_modules = [0], [""]
+
+    def now(self) -> tuple[str, str, str]:
+        """The phase, the usual category of what is allocated in it, and the module."""
+        if private.current_graph_task() < 0:
+            category = ACTIVATIONS if self._phase == "forward" else TEMPORARIES
+            return self._phase, category, self._stack[-1] if self._stack else self._phase_owner()
+        if self._stack:  # a checkpoint is recomputing
+            return "backward", ACTIVATIONS, self._stack[-1]
+        index = bisect_right(self._node_numbers, private.running_node_number()) - 1
+        return "backward", TEMPORARIES, self._node_modules[index]
+
+    @contextlib.contextmanager
+    def running(self, model: nn.Module, *, modules: bool = True) -> Iterator[None]:
+        """Follow the steps of a loaded model. Hooks on ``modules`` would break a compiled graph."""
+        self._names = {
+            module: name or type(module).__name__ for name, module in model.named_modules()
+        }
+        self._phase, nothing = "forward", contextlib.nullcontext()
+        self._on_change()
+        try:
+            with (
+                register_module_forward_pre_hook(self._enter) if modules else nothing,
+                register_module_forward_hook(self._leave, always_call=True) if modules else nothing,
+                register_optimizer_step_pre_hook(self._start_update),
+                register_optimizer_step_post_hook(self._end_update),
+            ):
+                yield
+            self._label_gradients(list(model.parameters()))
+        finally:
+            self._names = {}
+
+    def _phase_owner(self) -> str:
+        return {"load": "(loading)", "optimizer": "(optimizer)"}.get(self._phase, "(step)")
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        self._stack.append(self._names.get(module) or type(module).__name__)
+        self._note_nodes()
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        del self._stack[-1:]
+        self._note_nodes()
+        if isinstance(output, dict):
+            self._label_cache([value for name, value in output.items() if name in _CACHES])
+
+    def _note_nodes(self) -> None:
+        self._on_change()
+        if torch.is_grad_enabled():
+            self._node_numbers.append(private.next_node_number())
+            self._node_modules.append(self._stack[-1] if self._stack else "(step)")
+
+    def _label_cache(self, cache: Any, depth: int = 6) -> None:
+        if isinstance(cache, torch.Tensor):
+            self._label(cache, KV_CACHE)
+        elif depth and not isinstance(cache, type):
+            inside = (
+                cache if isinstance(cache, list | tuple | dict) else getattr(cache, "__dict__", ())
+            )
+            for part in inside.values() if isinstance(inside, dict) else inside:
+                self._label_cache(part, depth - 1)
+
+    def _start_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self._phase = "optimizer"
+        self._on_change()
+        self._label_gradients([p for group in optimizer.param_groups for p in group["params"]])
+
+    def _end_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self._phase = "forward"
+        self._on_change()
+        for state in optimizer.state.values():
+            for tensor in tensors_in(list(state.values())):
+                self._label(tensor, OPTIMIZER_STATE)
+
+    def _label_gradients(self, parameters: list[Any]) -> None:
+        for parameter in parameters:
+            if parameter.grad is not None:
+                self._label(parameter.grad, GRADIENTS)

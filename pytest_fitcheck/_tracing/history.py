@@ -1,0 +1,126 @@
+"""Making a trace from the history that a card's own allocator keeps.
+
+Unlike a tracker, this needs no dispatch mode, which would change what autograd allocates. It also
+sees what kernels allocate within themselves.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from unittest import mock
+
+import torch
+from torch import nn
+
+from .. import _torch_compat as private
+from .._allocator.trace import ACTIVATIONS, EMPTY_CACHE, TEMPORARIES, WEIGHTS, Allocation, Trace
+from .attribution import Attribution
+
+_MAX_EVENTS = 600_000  # each takes about 1 KiB of RAM while the history is read
+
+
+class History:
+    """Notes what the program is doing by the number of allocations that came before."""
+
+    def __init__(self, backend: ModuleType) -> None:
+        self._backend = backend
+        self._attribution = Attribution(self._label, self._note_change)
+        self._changes: dict[int, tuple[str, str, str]] = {0: self._attribution.now()}
+        self._labels: dict[int, list[tuple[int, str]]] = defaultdict(list)
+        self._first: int | None = None
+        self._loaded = self._last_step = 0
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        if private.record_allocations(self._backend, _MAX_EVENTS):
+            self._first = private.allocations_so_far(self._backend)
+        try:
+            yield
+        finally:
+            private.record_allocations(self._backend, None)
+
+    @contextlib.contextmanager
+    def running(self, model: nn.Module, *, modules: bool) -> Iterator[None]:
+        """Follow the steps of a loaded model. Hooks on ``modules`` would break a compiled graph."""
+        self._loaded = self._count()
+        for tensor in (*model.parameters(), *model.buffers()):  # the steps may allocate nothing
+            self._label(tensor, WEIGHTS)
+        backward = functools.partial(self._backward, torch.autograd.backward)
+        with (
+            self._attribution.running(model, modules=modules),
+            mock.patch.object(torch.autograd, "backward", torch.compiler.disable(backward)),
+        ):
+            yield
+
+    def mark_last_step(self) -> None:
+        self._last_step = self._count()
+
+    def trace(self) -> Trace | None:
+        """Return the run so far, or ``None`` if the allocator's history does not hold it all."""
+        events = [] if self._first is None else private.allocator_events(self._backend)
+        if not 0 < len(events) < _MAX_EVENTS:
+            return None
+        trace, live, count, doing = Trace(), dict[int, Allocation](), 0, self._changes[0]
+        for action, address, size, stream in events:
+            for labelled, category in self._labels.pop(count, ()):
+                if labelled in live:
+                    live[labelled].category = category
+            if action == "alloc":
+                if count == self._loaded:
+                    for allocation in live.values():
+                        allocation.category = WEIGHTS
+                if count == self._last_step:
+                    trace.last_step = len(trace.events)
+                doing = self._changes.get(count, doing)
+                live[address] = Allocation(size, *doing, stream=stream)
+                trace.events.append(live[address])
+                count += 1
+            elif action == "free_completed" and address in live:
+                trace.events.append(live.pop(address))
+            elif action in ("segment_free", "segment_unmap"):
+                trace.events.append(Allocation(0, *doing, EMPTY_CACHE))
+        for allocation in live.values():
+            if count == self._loaded:  # the steps allocated nothing
+                allocation.category = WEIGHTS
+            # What a layer made and never freed is a workspace.
+            elif allocation.category == ACTIVATIONS and allocation.module != "(step)":
+                allocation.category = TEMPORARIES
+        _name_backward_modules(trace)
+        return trace
+
+    def _count(self) -> int:
+        if self._first is None:
+            return 0
+        return private.allocations_so_far(self._backend) - self._first
+
+    def _note_change(self) -> None:
+        self._changes[self._count()] = self._attribution.now()
+
+    def _label(self, tensor: torch.Tensor, category: str) -> None:
+        tensor = private.local_part(tensor)
+        if private.has_storage(tensor) and not private.shapes_only():
+            address = tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize
+            self._labels[self._count()].append((address, category))
+
+    def _backward(self, run: Callable[..., None], *args: object, **kwargs: object) -> None:
+        self._changes[self._count()] = "backward", TEMPORARIES, "(step)"
+        try:
+            run(*args, **kwargs)
+        finally:
+            self._note_change()
+
+
+def _name_backward_modules(trace: Trace) -> None:
+    """Give what backward allocates the module whose saved tensors it frees next."""
+    freed: set[Allocation] = set()
+    module = "(step)"
+    for event in reversed(trace.events):
+        if event.category == ACTIVATIONS and event not in freed:
+            freed.add(event)
+            module = event.module
+        elif event.phase == "backward" and event.category != ACTIVATIONS:
+            event.module = module

@@ -1,0 +1,1 @@
+"""Making the worker run the same functions, with the same values, as the test will."""
