@@ -50,8 +50,8 @@ def check(
     if not (isinstance(timeout, int | float) and timeout > 0):
         raise InvalidInput(f"timeout must be a positive number of seconds, not {timeout!r}")
     with _checker(memory, probe, timeout=timeout) as checker:
-        leave = Permissions("safe" if workload.heal is None else workload.heal)
-        return checker.decide(workload, _target(checker, target), leave)
+        permissions = Permissions("safe" if workload.heal is None else workload.heal)
+        return checker.decide(workload, _target(checker, target), permissions)
 
 
 def find_batch_size(
@@ -168,7 +168,7 @@ def _checker(memory: Any = None, probe: str = "auto", **settings: Any) -> Iterat
         try:
             yield checker
         finally:
-            checker.borrower.give_back()
+            checker.lease.release()
 
 
 def _target(checker: Checker, name: str | None) -> Target:

@@ -20,13 +20,13 @@ from ._decide.declared import declared_result, refusal, with_stated_need
 from ._decide.fallback_search import Limits
 from ._decide.permissions import SAFE, Permissions
 from ._decide.scaling import cards_needed
-from ._decide.search_step import Trial
+from ._decide.search_step import SearchStep
 from ._engines import Engines
 from ._hardware import host
 from ._hardware import profile as hardware
 from ._hardware.catalogue import catalogue, kind_of, parse_target
 from ._hardware.support import build_notes, require_support
-from ._scheduling.lease import Borrower
+from ._scheduling.lease import DeviceLease
 from ._worker.cache import Cache
 from ._worker.client import Worker
 from ._worker.prober import Prober, Progress, host_worker
@@ -66,8 +66,8 @@ class Checker:
             virtual_workers=virtual_workers or VirtualWorkers(),
             run_cache=Cache(settings.host_folder) if settings.host_folder else None,
         )
-        self.borrower = Borrower(self.prober)
-        self.engines = Engines(self.prober, self.borrower)
+        self.lease = DeviceLease(self.prober)
+        self.engines = Engines(self.prober, self.lease)
         self._kinds: dict[str, str] = {}
 
     @functools.cached_property
@@ -113,7 +113,7 @@ class Checker:
         self,
         workload: Workload,
         target: Target,
-        leave: Permissions,
+        permissions: Permissions,
         *,
         max_batch: int = MAX_BATCH,
         recorded: int | None = None,
@@ -129,7 +129,7 @@ class Checker:
         try:
             workload, lengths = self.settle_length(workload)
             probe = functools.partial(self.probe, target=target, recorded=recorded, doubt=doubt)
-            searched: list[Trial] = []
+            searched: list[SearchStep] = []
             if lengths.outcome is not Outcome.OK:
                 probe = functools.partial(_always, lengths)
             if workload.batch_size == "max":
@@ -142,13 +142,13 @@ class Checker:
                 workload,
                 target,
                 probe,
-                leave=dataclasses.replace(leave, unsafe=unsafe),
+                permissions=dataclasses.replace(permissions, unsafe=unsafe),
                 limits=self.settings.limits,
                 explore=functools.partial(attempt, how=self._for_advice),
                 fallback=functools.partial(attempt, heals=True),
             )
         finally:
-            self.borrower.give_back()
+            self.lease.release()
         if decision.verdict is Verdict.TOO_BIG and workload.parallel:
             advice = cards_needed(workload, target, self.probe, self.settings.limits)
             decision = dataclasses.replace(decision, reason=f"{decision.reason}; {advice}")
@@ -181,7 +181,7 @@ class Checker:
 
     def search_batch(
         self, workload: Workload, target: Target, sizes: Sequence[int], effective: int | None = None
-    ) -> tuple[int | None, list[Trial]]:
+    ) -> tuple[int | None, list[SearchStep]]:
         """Predict the largest of ``sizes`` that leaves the headroom free, then confirm it."""
         target = self._serving(workload, target)
         budget = self.settings.limits.budget(target.capacity_bytes)

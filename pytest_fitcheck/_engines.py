@@ -10,7 +10,7 @@ from ._core.device import Target
 from ._core.errors import InvalidInput, Unsupported
 from ._core.result import Outcome, Result
 from ._core.workload import Workload
-from ._scheduling.lease import Borrower
+from ._scheduling.lease import DeviceLease
 from ._virtual.toolchain import find_toolchain
 from ._worker.prober import Prober
 
@@ -21,9 +21,9 @@ _CLEAR_MISS = 1.5  # a simulated need of this many capacities is not worth a rea
 class Engines:
     """Runs ``meta`` first where it can, since it is the quickest, and then a better engine."""
 
-    def __init__(self, prober: Prober, borrower: Borrower) -> None:
+    def __init__(self, prober: Prober, lease: DeviceLease) -> None:
         self._prober = prober
-        self._borrower = borrower
+        self._lease = lease
 
     def dry_run(self, workload: Workload, target: Target, probe: str, budget: int | None) -> Result:
         """Return one attempt's result. Under ``auto``, a need over ``budget`` is confirmed."""
@@ -79,7 +79,7 @@ class Engines:
         simulate = functools.partial(self._prober.simulate, workload, target, defers=True)
         if probe == "auto" and _settles(simulate(), target):
             return simulate()
-        measured = self._with_need(self._borrower.measure(workload, target), workload, target)
+        measured = self._with_need(self._lease.measure(workload, target), workload, target)
         if probe == "auto" and measured.outcome is Outcome.UNKNOWN and measured.transient:
             simulated = (
                 self._prober.simulate(workload, target) if simulate().deferred else simulate()

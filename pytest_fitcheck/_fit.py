@@ -165,9 +165,9 @@ class Fit:
 
     def _builder(self) -> Builder:
         from ._models.build import Builder
-        from ._models.context import Site
+        from ._models.context import BuildContext
 
-        return Builder(self._workload, Site(self._hardware))
+        return Builder(self._workload, BuildContext(self._hardware))
 
     def _survey(self) -> None:
         from ._steps.inputs import InputSpec

@@ -79,7 +79,7 @@ class _Pool:
         key = block.size << _SHIFT | block.address
         del self.keys[bisect_left(self.keys, key)], self.blocks[key]
 
-    def give_back(self, block: Block) -> Block:
+    def release(self, block: Block) -> Block:
         """``free_block``: mark it free, and merge it with its free neighbours."""
         block.state = _FREE
         before, after = block.previous, block.next
@@ -131,7 +131,7 @@ class CachingAllocator:
 
     def free(self, block: Block) -> None:
         self.allocated -= block.size
-        block.pool.give_back(block)
+        block.pool.release(block)
 
     def empty_cache(self) -> None:
         """``release_cached_blocks``."""
@@ -209,7 +209,7 @@ class CachingAllocator:
         for gap, pages in self._pages(pool, size):
             if pages < gap.size:
                 gap.split(pages)
-            block = pool.give_back(gap)
+            block = pool.release(gap)
         pool.remove(block)
         return block
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .result import Memory, Word
+from .result import Memory, StrEnum
 from .workload import Workload
 
 
-class Verdict(Word):
+class Verdict(StrEnum):
     FITS = "fits"
     HEALED = "healed"
     TOO_BIG = "too_big"

@@ -7,10 +7,10 @@ import traceback
 from collections.abc import Iterator
 
 from .errors import InvalidInput
-from .result import Word
+from .result import StrEnum
 
 
-class ErrorKind(Word):
+class ErrorKind(StrEnum):
     OOM = "oom"
     HOST_OOM = "host_oom"
     DEVICE_ASSERT = "device_assert"

@@ -10,14 +10,14 @@ from typing import Any
 from .device import on_virtual_cards
 
 
-class Word(str, Enum):
+class StrEnum(str, Enum):
     """A string enum that prints as its value on every supported Python."""
 
     def __str__(self) -> str:
         return str(self.value)
 
 
-class Outcome(Word):
+class Outcome(StrEnum):
     OK = "ok"
     OOM = "oom"
     UNSUPPORTED = "unsupported"

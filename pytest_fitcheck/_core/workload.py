@@ -118,7 +118,7 @@ def open_sizes(workload: Workload) -> dict[str, str]:
     return {name: value for name, value in sizes.items() if isinstance(value, str)}
 
 
-def spell(fields: Mapping[str, Any]) -> str:
+def format_fields(fields: Mapping[str, Any]) -> str:
     """Fields as they would be written in a mark."""
     return ", ".join(
         f"{name}={json.dumps(_plain(value))}"

@@ -13,7 +13,7 @@ from .._core.result import Outcome
 from .._core.search import divisors, largest_passing
 from .._core.workload import Workload
 from .fallback_search import Probe
-from .search_step import Trial, exact_need, make_trial
+from .search_step import SearchStep, exact_need, make_step
 
 MAX_BATCH = 1024
 
@@ -54,16 +54,16 @@ def search_workload(
     probe: Probe,
     budget: int | None,
     guess: int | None,
-) -> tuple[int | None, list[Trial]]:
+) -> tuple[int | None, list[SearchStep]]:
     """The largest size that needs at most ``budget``, and the trials that showed it.
 
     It is ``None`` if none does, or if the last trial failed for another reason than memory.
     """
-    trials: list[Trial] = []
+    trials: list[SearchStep] = []
 
     def measure(size: int) -> tuple[bool, int | None]:
         workload = at(size)
-        trial = make_trial(workload, "batch search", probe(workload), budget)
+        trial = make_step(workload, "batch search", probe(workload), budget)
         trials.append(trial)
         if trial.result.outcome not in (Outcome.OK, Outcome.OOM):
             raise _Stopped

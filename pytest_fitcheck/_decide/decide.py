@@ -8,10 +8,10 @@ from .._core.decision import Decision, Verdict, figures
 from .._core.device import Target
 from .._core.result import DECLARED, RECORDED, Memory, Outcome, Result, origin
 from .._core.units import format_apart, format_size
-from .._core.workload import Workload, arithmetic, changes, spell, training
-from .fallback_search import Ladder, Limits, Probe
-from .permissions import EVERYTHING, SAFE, Permissions, leave_for, safe_fields
-from .search_step import Trial, make_trial
+from .._core.workload import Workload, arithmetic, changes, format_fields, training
+from .fallback_search import FallbackSearch, Limits, Probe
+from .permissions import EVERYTHING, SAFE, Permissions, permissions_needed, safe_fields
+from .search_step import SearchStep, make_step
 
 _VERDICTS = {
     Outcome.OK: Verdict.FITS,
@@ -27,19 +27,19 @@ def decide(
     target: Target,
     probe: Probe,
     *,
-    leave: Permissions,
+    permissions: Permissions,
     limits: Limits,
     explore: Probe | None = None,
     fallback: Probe | None = None,
 ) -> Decision:
-    """Dry-run a workload, and heal it within ``leave`` if it does not work.
+    """Dry-run a workload, and heal it within ``permissions`` if it does not work.
 
     ``explore`` serves the search for a fallback that is not allowed, which only goes into the
     reason. It may be cheaper than ``probe``. ``fallback`` serves those that are allowed.
     """
-    first = make_trial(workload, "requested", probe(workload), limits.budget(target.capacity_bytes))
-    ladder = Ladder(first, target, fallback or probe, leave, limits)
-    healed = ladder.climb()
+    first = make_step(workload, "requested", probe(workload), limits.budget(target.capacity_bytes))
+    search = FallbackSearch(first, target, fallback or probe, permissions, limits)
+    healed = search.run()
     final = healed or first
     requested = workload.replace(**first.result.defaults)
     effective = final.workload.replace(**final.result.defaults)
@@ -49,38 +49,38 @@ def decide(
     if healed:
         if first.result.outcome is Outcome.OK:
             reason = first.result.nonfinite or f"{target.device.short_name} emulates bf16"
-        reason += f"; runs with {spell(changes(workload, healed.workload))}"
+        reason += f"; runs with {format_fields(changes(workload, healed.workload))}"
     elif verdict is Verdict.FITS:
         if first.tight:
             reason += f"; tight, under {limits.headroom:.0%} is left free"
     elif verdict is not Verdict.UNKNOWN:
-        doubt = next((a for a in ladder.trials if a.result.outcome is Outcome.UNKNOWN), None)
+        doubt = next((a for a in search.trials if a.result.outcome is Outcome.UNKNOWN), None)
         if doubt:
-            tried = spell(changes(workload, doubt.workload))
+            tried = format_fields(changes(workload, doubt.workload))
             reason += f"; no answer for {tried}: {doubt.result.message}"
         else:
-            reason += _advice(first, target, explore or probe, leave, limits)
+            reason += _advice(first, target, explore or probe, permissions, limits)
 
     if final.result.nonfinite:
         reason += f"; {final.result.nonfinite}"
-        for other in (a for a in ladder.trials if a.strategy == "finite values"):
+        for other in (a for a in search.trials if a.strategy == "finite values"):
             cause = other.result.message or other.result.nonfinite or "too big"
             reason += f"; {arithmetic(other.workload)} is no better ({cause})"
 
     notes = list(final.result.notes)
     if arithmetic(effective) == "bf16" and target.device.bf16 == "emulated":
         notes.append(f"{target.device.short_name} emulates bf16, which is slow")
-    if workload.step and effective.batch_size != workload.batch_size and leave.heal != "safe":
+    if workload.step and effective.batch_size != workload.batch_size and permissions.heal != "safe":
         notes.append("a smaller batch changes a loss that compares rows, as a contrastive one does")
     # The chosen setting goes last, so that the list reads from the request to the answer.
-    trials = [trial for trial in ladder.trials if trial is not healed]
+    trials = [trial for trial in search.trials if trial is not healed]
     return Decision(
         target=target.label,
         verdict=verdict,
         reason=reason,
         source=final.result.source,
         engine=final.result.engine,
-        cached=all(trial.result.cached for trial in ladder.trials),
+        cached=all(trial.result.cached for trial in search.trials),
         requested=requested,
         effective=effective,
         capacity_bytes=target.capacity_bytes,
@@ -115,37 +115,41 @@ def _need_and_capacity(memory: Memory, target: Target) -> str:
     return f"needs {more}{need} ({_origin(memory)}), {name} {has} {have}"
 
 
-def _advice(first: Trial, target: Target, probe: Probe, leave: Permissions, limits: Limits) -> str:
+def _advice(
+    first: SearchStep, target: Target, probe: Probe, permissions: Permissions, limits: Limits
+) -> str:
     """The nearest setting that works, and what it takes to get there."""
-    found = Ladder(first, target, probe, EVERYTHING, limits).climb()
+    found = FallbackSearch(first, target, probe, EVERYTHING, limits).run()
     if found is None:
         memory, capacity = first.result.memory, target.capacity_bytes
         if memory and capacity is not None and memory.resident_bytes > capacity:
             return f"; weights and state alone take {format_size(memory.resident_bytes)}"
         return "; no fallback fits" if memory and memory.source not in (DECLARED, RECORDED) else ""
     fields = changes(first.workload, found.workload)
-    needed = leave_for(fields)
+    needed = permissions_needed(fields)
     if first.workload.mode != "train":
         fields.pop("grad_accum", None)
     source = "" if _origin(found.result) == _origin(first.result) else f" ({_origin(found.result)})"
-    return f"; {spell(fields)} fits{source}{_remedy(needed, first, leave)}"
+    return f"; {format_fields(fields)} fits{source}{_remedy(needed, first, permissions)}"
 
 
-def _remedy(needed: list[str], first: Trial, leave: Permissions) -> str:
+def _remedy(needed: list[str], first: SearchStep, permissions: Permissions) -> str:
     model = first.result.model
-    if leave.blocked:
-        return f", but {leave.blocked}"
-    if stuck := [name for name in needed if name not in leave.reachable]:
-        if leave.takes_fit:
+    if permissions.blocked:
+        return f", but {permissions.blocked}"
+    if stuck := [name for name in needed if name not in permissions.reachable]:
+        if permissions.takes_fit:
             return f", but {stuck[0]} is a parameter with a scope wider than the function"
-        may_be_safe = leave.heal == "safe" and safe_fields(first.workload, model).issuperset(needed)
-        if may_be_safe and not leave.unsafe().keys() & needed:
+        may_be_safe = permissions.heal == "safe" and safe_fields(first.workload, model).issuperset(
+            needed
+        )
+        if may_be_safe and not permissions.unsafe().keys() & needed:
             return " if the test takes the fit fixture"
         return f" with heal={json.dumps(needed)} and the fit fixture"
     remedy = f" with heal={json.dumps(needed)}"
-    if leave.heal != "safe" or not training(first.workload) or not SAFE.issuperset(needed):
+    if permissions.heal != "safe" or not training(first.workload) or not SAFE.issuperset(needed):
         return remedy
     if model and model.has_batch_norm:
         return f"{remedy} (batch norm makes it unsafe)"
-    cause = next(filter(None, map(leave.unsafe().get, needed)), None)
+    cause = next(filter(None, map(permissions.unsafe().get, needed)), None)
     return f"{remedy} (not known to be safe: {cause})" if cause else remedy

@@ -12,8 +12,8 @@ from .._core.result import DECLARED, RECORDED, Outcome, Result
 from .._core.search import divisors, largest_passing
 from .._core.workload import Workload, arithmetic, changes, training
 from .._hardware.support import sixteen_bit, without_bf16
-from .permissions import Permissions, leave_for
-from .search_step import Trial, exact_need, make_trial
+from .permissions import Permissions, permissions_needed
+from .search_step import SearchStep, exact_need, make_step
 
 Probe = Callable[[Workload], Result]
 
@@ -42,28 +42,33 @@ class Limits:
         return None if capacity is None else int(capacity * (1 - self.headroom))
 
 
-class Ladder:
+class FallbackSearch:
     """Tries fallbacks for one request. No workload is probed twice."""
 
     def __init__(
-        self, first: Trial, target: Target, probe: Probe, leave: Permissions, limits: Limits
+        self,
+        first: SearchStep,
+        target: Target,
+        probe: Probe,
+        permissions: Permissions,
+        limits: Limits,
     ) -> None:
         self.trials = [first]
         self._target = target
         self._probe = probe
-        self._leave = leave
+        self._permissions = permissions
         self._limits = limits
         self._budget = limits.budget(target.capacity_bytes)
 
-    def climb(self) -> Trial | None:
+    def run(self) -> SearchStep | None:
         """The closest allowed setting whose dry run passed with the headroom free, if any."""
         healed = self._make_room()
         return self._make_finite(healed or self.trials[0]) or healed
 
-    def _make_finite(self, start: Trial) -> Trial | None:
+    def _make_finite(self, start: SearchStep) -> SearchStep | None:
         """The first of bf16 and fp32 that gives finite values, if precision may change."""
         workload = _resolved(start)
-        if not start.result.nonfinite or "precision" not in self._leave.allowed(
+        if not start.result.nonfinite or "precision" not in self._permissions.allowed(
             workload, start.result.model
         ):
             return None
@@ -75,7 +80,7 @@ class Ladder:
         for precision in wider.get(arithmetic(workload) or "", ()):
             if not self._may_continue():
                 break
-            tried: Trial | None = self._try(
+            tried: SearchStep | None = self._try(
                 start.workload.replace(**{field: precision}), "finite values"
             )
             if tried and (tried.tight or tried.result.outcome is Outcome.OOM):
@@ -84,12 +89,12 @@ class Ladder:
                 return tried
         return None
 
-    def _passes(self, trial: Trial) -> bool:
+    def _passes(self, trial: SearchStep) -> bool:
         """A fallback may keep the request's own overflow, but not bring one with its precision."""
-        recast = "precision" in leave_for(changes(self.trials[0].workload, trial.workload))
+        recast = "precision" in permissions_needed(changes(self.trials[0].workload, trial.workload))
         return trial.passed and not (trial.result.nonfinite and recast)
 
-    def _make_room(self) -> Trial | None:
+    def _make_room(self) -> SearchStep | None:
         current = self._repair(self.trials[0])
         if current is not self.trials[0] and self._passes(current):
             return current
@@ -97,14 +102,14 @@ class Ladder:
             return self._shrink(current)
         return None
 
-    def _wants_help(self, trial: Trial) -> bool:
+    def _wants_help(self, trial: SearchStep) -> bool:
         return trial is not self.trials[0] or trial.result.outcome is Outcome.OOM
 
-    def _repair(self, current: Trial) -> Trial:
+    def _repair(self, current: SearchStep) -> SearchStep:
         """Apply the fixes that dry runs name, for as long as they are allowed."""
         while self._may_continue():
-            fix, leave = self._fix(current)
-            if not fix or not leave.issuperset(leave_for(fix)):
+            fix, permissions = self._fix(current)
+            if not fix or not permissions.issuperset(permissions_needed(fix)):
                 break
             repaired = current.workload.replace(**fix)
             if any(trial.workload == repaired for trial in self.trials):
@@ -112,27 +117,27 @@ class Ladder:
             current = self._try(repaired, _STRATEGIES[next(iter(fix))])
         return current
 
-    def _fix(self, trial: Trial) -> tuple[Mapping[str, Any], frozenset[str]]:
+    def _fix(self, trial: SearchStep) -> tuple[Mapping[str, Any], frozenset[str]]:
         """The change that a trial calls for, and the fields that may change for that cause."""
         result, workload = trial.result, _resolved(trial)
         if result.outcome is Outcome.UNSUPPORTED:
-            return result.fix, self._leave.allowed(workload, result.model)
+            return result.fix, self._permissions.allowed(workload, result.model)
         if result.outcome is Outcome.INVALID:
-            return result.fix, self._leave.named()
+            return result.fix, self._permissions.named()
         device = self._target.device
         emulated = device.bf16 == "emulated" and device.kind != "cpu"
         if result.outcome is not Outcome.UNKNOWN and emulated and arithmetic(workload) == "bf16":
-            return without_bf16(workload), self._leave.named()
+            return without_bf16(workload), self._permissions.named()
         return {}, frozenset()
 
-    def _shrink(self, start: Trial) -> Trial | None:
+    def _shrink(self, start: SearchStep) -> SearchStep | None:
         """Apply memory savings in order until the workload fits, then undo those not needed."""
         workload, last = start.workload, start
         taken: list[str] = []
         for fields in self._steps(start):
             name, before = next(iter(fields)), (workload, last, list(taken))
-            if self._leave.heal == "safe" and (
-                self._weights_overflow(last) or name in self._leave.unsafe()
+            if self._permissions.heal == "safe" and (
+                self._weights_overflow(last) or name in self._permissions.unsafe()
             ):
                 continue
             workload = workload.replace(**fields)
@@ -156,7 +161,7 @@ class Ladder:
                 workload, last, taken = before  # the model cannot take this step, but may the next
         return None
 
-    def _with_enough_rows(self, trial: Trial, start: Trial) -> Trial:
+    def _with_enough_rows(self, trial: SearchStep, start: SearchStep) -> SearchStep:
         """Return the smallest batch that raises no error, since a step may need pairs of rows."""
         larger = [rows for rows in _batches(start)[:-1] if rows > trial.workload.batch_size]
         for rows in larger[:_MAX_REFUSED_BATCHES]:
@@ -167,7 +172,7 @@ class Ladder:
             trial = self._try(grown, _STRATEGIES["batch_size"])
         return trial
 
-    def _steps(self, start: Trial) -> list[dict[str, Any]]:
+    def _steps(self, start: SearchStep) -> list[dict[str, Any]]:
         """The allowed ways to use less memory, those that give up least first."""
         workload, model = _resolved(start), start.result.model
         if start.result.source in (DECLARED, RECORDED):  # no setting changes such a need
@@ -190,10 +195,12 @@ class Ladder:
         ):
             adapters = {"lora": True} if training(workload) and not workload.lora else {}
             steps.append({"precision": "nf4", **adapters})
-        allowed = self._leave.allowed(workload, model)
-        return [fields for fields in steps if allowed.issuperset(leave_for(fields))]
+        allowed = self._permissions.allowed(workload, model)
+        return [fields for fields in steps if allowed.issuperset(permissions_needed(fields))]
 
-    def _take_back(self, name: str, best: Trial, start: Trial, *, needed: bool) -> Trial:
+    def _take_back(
+        self, name: str, best: SearchStep, start: SearchStep, *, needed: bool
+    ) -> SearchStep:
         """The passing trial with field ``name`` closest to its value in ``start``."""
         original, base = _resolved(start), best.workload
         strategy = _STRATEGIES[name] if needed else f"take back {name.removeprefix('gradient_')}"
@@ -224,20 +231,20 @@ class Ladder:
         )
         return self._try(at(value or values[0]), strategy)
 
-    def _known(self, workload: Workload) -> Trial | None:
+    def _known(self, workload: Workload) -> SearchStep | None:
         return next((a for a in self.trials if not changes(a.workload, workload)), None)
 
-    def _try(self, workload: Workload, strategy: str) -> Trial:
+    def _try(self, workload: Workload, strategy: str) -> SearchStep:
         trial = self._known(workload)
         if trial is None:
-            trial = make_trial(workload, strategy, self._probe(workload), self._budget)
+            trial = make_step(workload, strategy, self._probe(workload), self._budget)
             self.trials.append(trial)
         return trial
 
     def _may_continue(self) -> bool:
         return len(self.trials) < self._limits.max_attempts
 
-    def _weights_overflow(self, trial: Trial) -> bool:
+    def _weights_overflow(self, trial: SearchStep) -> bool:
         memory = trial.result.memory
         return bool(memory and self._budget is not None and memory.resident_bytes > self._budget)
 
@@ -248,7 +255,7 @@ def with_batch(workload: Workload, batch_size: int) -> dict[str, int]:
     return {"batch_size": batch_size, "grad_accum": effective // batch_size}
 
 
-def _batches(trial: Trial) -> list[int]:
+def _batches(trial: SearchStep) -> list[int]:
     """The batch size and its divisors, ascending. Batch norm cannot train on a single row."""
     model, sizes = trial.result.model, divisors(trial.workload.batch_size)
     norms = model and model.has_batch_norm and training(trial.workload)
@@ -263,9 +270,9 @@ def _lengths(workload: Workload) -> list[int]:
     return lengths[::-1]
 
 
-def _ran(trial: Trial) -> bool:
+def _ran(trial: SearchStep) -> bool:
     return trial.result.outcome in (Outcome.OK, Outcome.OOM)
 
 
-def _resolved(trial: Trial) -> Workload:
+def _resolved(trial: SearchStep) -> Workload:
     return trial.workload.replace(**trial.result.defaults)

@@ -55,7 +55,7 @@ def safe_fields(workload: Workload, model: ModelProfile | None) -> frozenset[str
     return SAFE if training(workload) and not (model and model.has_batch_norm) else frozenset()
 
 
-def leave_for(fields: Iterable[str]) -> list[str]:
+def permissions_needed(fields: Iterable[str]) -> list[str]:
     """The names that ``heal`` has to list for these fields to change."""
     needed = {_FOLLOWS.get(name, name) for name in fields}
     return [name for name in HEALABLE if name in needed]

@@ -10,7 +10,7 @@ from .._core.workload import Workload
 
 
 @dataclass(frozen=True)
-class Trial:
+class SearchStep:
     workload: Workload
     strategy: str
     result: Result
@@ -43,10 +43,10 @@ class Trial:
         )
 
 
-def make_trial(workload: Workload, strategy: str, result: Result, budget: int | None) -> Trial:
+def make_step(workload: Workload, strategy: str, result: Result, budget: int | None) -> SearchStep:
     required = result.memory.required_bytes if result.memory else 0
     tight = result.outcome is Outcome.OK and budget is not None and required > budget
-    return Trial(workload, strategy, result, tight)
+    return SearchStep(workload, strategy, result, tight)
 
 
 def exact_need(result: Result) -> int | None:

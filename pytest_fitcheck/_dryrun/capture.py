@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._core.error_kinds import causes
 from .._core.errors import InvalidInput, Undecidable, Unsupported, one_line
 from .._core.result import DEVICE, META
@@ -30,10 +30,10 @@ class Capture(logging.Handler):
 
     def __init__(self, engine: str) -> None:
         super().__init__()
-        self._backend = private.backend("aot_eager" if engine == META else "inductor")
+        self._backend = compat.backend("aot_eager" if engine == META else "inductor")
         self._engine = engine
         self._breaks: dict[str, None] = {}
-        self._guards: list[private.LengthGuard] = []
+        self._guards: list[compat.LengthGuard] = []
         self._graphs = 0
 
     @contextlib.contextmanager
@@ -42,9 +42,9 @@ class Capture(logging.Handler):
         try:
             with (
                 torch.compiler.set_stance("default", force_backend=self._compile),
-                private.graph_breaks_to(self),
-                private.visible_allocations(),
-                private.meta_literals() if self._engine == META else contextlib.nullcontext(),
+                compat.graph_breaks_to(self),
+                compat.visible_allocations(),
+                compat.meta_literals() if self._engine == META else contextlib.nullcontext(),
             ):
                 yield
         except Exception as error:
@@ -87,7 +87,7 @@ class Capture(logging.Handler):
 
     def _compile(self, graph: Any, inputs: Any, **options: Any) -> Any:
         self._graphs += 1
-        self._guards += private.length_guards()
+        self._guards += compat.length_guards()
         return self._backend(graph, inputs)
 
     def _translate(self, error: Exception) -> None:
@@ -98,7 +98,7 @@ class Capture(logging.Handler):
                 if self._engine != DEVICE:  # the machine with the card may be able to
                     raise Undecidable(message, transient=True)
                 raise Unsupported(message, fix=_EAGER)
-        if private.is_graph_break(error):
+        if compat.is_graph_break(error):
             frames = [
                 (frame.filename, frame.lineno) for frame in getattr(error, "real_stack", None) or ()
             ]

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._allocator.replay import replay
 from .._allocator.trace import CATEGORIES
 from .._core.device import Device
@@ -53,7 +53,7 @@ class Counters:
         """Free what earlier dry runs left on the card, and return the bytes that stay."""
         drop_quantization_tables()
         gc.collect()
-        private.drop_blas_workspaces(self._backend)
+        compat.drop_blas_workspaces(self._backend)
         self._backend.empty_cache()
         return int(self._backend.memory_reserved())
 

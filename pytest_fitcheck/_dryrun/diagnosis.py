@@ -15,7 +15,7 @@ from .._core.project import is_project_file
 from .._core.result import DEVICE, Outcome, Result
 from .._hardware.support import sixteen_bit
 from .._models.build import Builder
-from .._models.context import Site
+from .._models.context import BuildContext
 from .._models.hub import hub_trouble
 from .._models.model_profile import declared_positions
 
@@ -37,9 +37,11 @@ class BadIndex(IndexError):
 
 
 class Diagnosis:
-    def __init__(self, builder: Builder, site: Site, result: Callable[..., Result]) -> None:
-        self._builder, self._site, self._result = builder, site, result
-        self._simulated = site.engine != DEVICE
+    def __init__(
+        self, builder: Builder, context: BuildContext, result: Callable[..., Result]
+    ) -> None:
+        self._builder, self._context, self._result = builder, context, result
+        self._simulated = context.engine != DEVICE
 
     def of(self, error: BaseException) -> Result:
         if isinstance(error, InvalidInput | Unsupported):
@@ -96,7 +98,7 @@ class Diagnosis:
             return None
         if kind is ErrorKind.QUANTIZATION and workload.precision in QUANTIZED:
             return (
-                {"precision": sixteen_bit(self._site.hardware)}
+                {"precision": sixteen_bit(self._context.hardware)}
                 if "not available" in message
                 else None
             )

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._allocator.trace import WEIGHTS
 from .._core.result import DEVICE, Outcome, Result, source_of
 from .._core.workload import Workload
 from .._models.build import Builder
-from .._models.context import Site
+from .._models.context import BuildContext
 from .._models.parallel import step_context
 from .._steps import steps
 from .._steps.inputs import InputSpec, make_batch
@@ -28,9 +28,9 @@ Observer = Callable[[nn.Module], contextlib.AbstractContextManager[Any]]
 
 
 class DryRun:
-    def __init__(self, workload: Workload, site: Site) -> None:
-        self.site = site
-        self.builder = Builder(workload, site)
+    def __init__(self, workload: Workload, context: BuildContext) -> None:
+        self.context = context
+        self.builder = Builder(workload, context)
 
     def run(
         self,
@@ -41,10 +41,12 @@ class DryRun:
         history: History | None = None,
     ) -> None:
         """Load the model and take its steps."""
-        site, tracker = self.site, self.site.tracker
-        pretrained = self.builder.workload.probe_weights == "pretrained" and site.engine == DEVICE
+        context, tracker = self.context, self.context.tracker
+        pretrained = (
+            self.builder.workload.probe_weights == "pretrained" and context.engine == DEVICE
+        )
         torch.manual_seed(0)
-        capture = Capture(site.engine) if self.builder.workload.compile else None
+        capture = Capture(context.engine) if self.builder.workload.compile else None
         with _collector_off(), contextlib.ExitStack() as stack:
             if tracker:
                 self._track(tracker, stack)
@@ -58,7 +60,7 @@ class DryRun:
                 stack.enter_context(tracker.attribution.running(model, modules=not capture))
             if history:
                 stack.enter_context(history.running(model, modules=not capture))
-            batch = site.receive(lambda: make_batch(workload, InputSpec(model), site.device))
+            batch = context.receive(lambda: make_batch(workload, InputSpec(model), context.device))
             stack.enter_context(observer(model))
             stack.enter_context(step_context(workload))
             with capture.capturing() if capture else torch.compiler.set_stance("force_eager"):
@@ -79,7 +81,7 @@ class DryRun:
         workload = self.builder.workload
         tracker.passes_on = bool(workload.parallel or workload.compile)
         if workload.compile:
-            private.never_compiled(tracker)
+            compat.never_compiled(tracker)
         if workload.parallel:
             stack.enter_context(tracker.following_resizes())
         stack.enter_context(tracker)
@@ -88,8 +90,8 @@ class DryRun:
         notes = (*self.builder.notes, *fields.pop("notes", ()))
         return Result(
             outcome=outcome,
-            source=source_of(self.site.engine),
-            engine=self.site.engine,
+            source=source_of(self.context.engine),
+            engine=self.context.engine,
             defaults=self.builder.defaults,
             model=self.builder.profile,
             fused_by=self.builder.fused_by,
@@ -99,7 +101,7 @@ class DryRun:
 
     def failure(self, error: BaseException) -> Result:
         """The result of a run that raised anything but running out of memory."""
-        return Diagnosis(self.builder, self.site, self.result).of(error)
+        return Diagnosis(self.builder, self.context, self.result).of(error)
 
 
 @contextlib.contextmanager

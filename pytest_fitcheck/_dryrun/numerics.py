@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._tracing.attribution import Attribution
 from .._tracing.operators import info_of, tensors_in
 
@@ -21,9 +21,9 @@ from .._tracing.operators import info_of, tensors_in
 def extremes(value: Any) -> tuple[float, float]:
     """The least and the greatest number in some tensors, found without a large temporary."""
     low = high = 0.0
-    with private.outside_modes(), torch.no_grad():
-        for tensor in map(private.local_part, tensors_in(private.tree_leaves(value))):
-            plain = private.has_storage(tensor) and tensor.is_floating_point()
+    with compat.outside_modes(), torch.no_grad():
+        for tensor in map(compat.local_part, tensors_in(compat.tree_leaves(value))):
+            plain = compat.has_storage(tensor) and tensor.is_floating_point()
             if plain and tensor.numel() and tensor.element_size() > 1 and not tensor.is_meta:
                 least, most = map(float, torch.aminmax(tensor))
                 if math.isnan(least):
@@ -36,7 +36,7 @@ def _finite(value: Any) -> bool:
     return all(map(math.isfinite, extremes(value)))
 
 
-class Sentry:
+class NonFiniteDetector:
     """Looks only at outputs, losses and gradients, so that the run's memory stays as it is."""
 
     def __init__(self) -> None:
@@ -96,7 +96,7 @@ class Found(BaseException):
     """Ends the search. No step can mistake it for an error of its own."""
 
 
-class Locator(private.DispatchMode):
+class NonFiniteLocator(compat.DispatchMode):
     """Raises ``Found`` at the first operator that turns finite values into others.
 
     A mask's ``-inf`` is written there on purpose, and so is no fault.
@@ -113,7 +113,7 @@ class Locator(private.DispatchMode):
         def enter(module: nn.Module, args: Any) -> None:
             self._entered[self._attribution.now()[2]] = _magnitude(args)
 
-        def leave(module: nn.Module, args: Any, output: Any) -> None:
+        def permissions(module: nn.Module, args: Any, output: Any) -> None:
             """A module may deal with its own infinities, as a sigmoid does."""
             if self._suspect and self._suspect[0] == self._attribution.now()[2]:
                 if not _finite(output):
@@ -124,7 +124,7 @@ class Locator(private.DispatchMode):
             if not _finite(parameter):
                 raise Found(f"the weight {name} is not finite once it is loaded")
         with (
-            register_module_forward_hook(leave),
+            register_module_forward_hook(permissions),
             self._attribution.running(model),
             register_module_forward_pre_hook(enter),
             self,
@@ -170,7 +170,7 @@ def locate(run: Callable[[Callable[[nn.Module], Any]], None], *, certain: bool) 
     """Repeat a run under the locator. ``None`` if all that it meets is a mask."""
     try:
         with contextlib.suppress(Exception):  # the first run stands, and its alarm with it
-            run(Locator().watching)
+            run(NonFiniteLocator().watching)
     except Found as found:
         return str(found)
     return (

@@ -17,27 +17,27 @@ from .._core.result import DEVICE, Memory, Outcome, Result, source_of
 from .._core.units import format_size
 from .._core.workload import Workload
 from .._hardware.devices import shares_ram
-from .._models.context import Site
+from .._models.context import BuildContext
 from .._tracing.tracker import CpuTracker, Tracker
 from .counters import Counters, Others
 from .dry_run import DryRun, Observer
-from .numerics import Sentry, locate
+from .numerics import NonFiniteDetector, locate
 
 
 def measure(
     workload: Workload, device: Device, capacity: int | None, free_ram: int, others: Others
 ) -> Result:
     """Dry-run a workload on a device that is here, and check that its values stay finite."""
-    sentry = Sentry()
+    detector = NonFiniteDetector()
     try:
         if device.kind in ("cpu", "mps"):  # MPS has no peak counter, and swaps before it fails
             free = free_ram if device.kind == "cpu" else capacity
-            result = _tracked(workload, device, capacity, free, sentry.watching)
+            result = _tracked(workload, device, capacity, free, detector.watching)
         else:
             counters = card_counters(device, capacity, free_ram, others)
-            result = counted(workload, Site(device), counters, sentry.watching)
+            result = counted(workload, BuildContext(device), counters, detector.watching)
         return (
-            _with_numerics(result, workload, device, sentry)
+            _with_numerics(result, workload, device, detector)
             if result.outcome is Outcome.OK
             else result
         )
@@ -45,25 +45,27 @@ def measure(
         _return_ram()
 
 
-def _with_numerics(result: Result, workload: Workload, device: Device, sentry: Sentry) -> Result:
+def _with_numerics(
+    result: Result, workload: Workload, device: Device, detector: NonFiniteDetector
+) -> Result:
     pretrained = isinstance(workload.model, str) and workload.probe_weights == "pretrained"
     random = not (pretrained or callable(workload.model))
     notes, finding = list(result.notes), None
     if workload.parallel:  # the other ranks would not join a second run
-        finding = "it gave non-finite values" if sentry.certain else None
-    elif sentry.alarmed:
+        finding = "it gave non-finite values" if detector.certain else None
+    elif detector.alarmed:
         gc.collect()
-        run = DryRun(workload.replace(compile=False), Site(device))
+        run = DryRun(workload.replace(compile=False), BuildContext(device))
         finding = locate(
-            lambda observer: run.run(lambda: None, observer=observer), certain=sentry.certain
+            lambda observer: run.run(lambda: None, observer=observer), certain=detector.certain
         )
     if random:
         notes.append(
             "numerics were checked on random weights, which proves little about a checkpoint"
         )
         finding = finding and f"{finding} (random weights)"
-    if sentry.terms:
-        terms = ", ".join(f"{name}={value:.4g}" for name, value in sentry.terms.items())
+    if detector.terms:
+        terms = ", ".join(f"{name}={value:.4g}" for name, value in detector.terms.items())
         notes.append(f"loss terms: {terms}")
     return dataclasses.replace(result, nonfinite=finding, notes=tuple(notes))
 
@@ -76,7 +78,7 @@ def _tracked(
     tracker = (CpuTracker if device.kind == "cpu" else Tracker)(
         torch.device(device.torch_device).type, limit
     )
-    run = DryRun(workload, Site(device, tracker))
+    run = DryRun(workload, BuildContext(device, tracker))
     try:
         run.run(tracker.mark_last_step, observer=observer)
     except BaseException as error:
@@ -101,20 +103,22 @@ def card_counters(device: Device, capacity: int | None, free_ram: int, others: O
     return Counters(torch.cuda, device, capacity, dataclasses.replace(others, free_ram=bound))
 
 
-def counted(workload: Workload, site: Site, counters: Counters, observer: Observer) -> Result:
+def counted(
+    workload: Workload, context: BuildContext, counters: Counters, observer: Observer
+) -> Result:
     """Run a workload under a card's own allocator, real or virtual, and read its counters."""
-    run = DryRun(workload, site)
+    run = DryRun(workload, context)
     try:
         with counters.counting() as history:
             run.run(counters.reset, observer=observer, history=history)
-            memory = counters.read(site.engine)
+            memory = counters.read(context.engine)
     except BaseException as error:
         if classify_error(error) is not ErrorKind.OOM:
             return run.failure(error)
         if doubt := counters.doubt(error):
             return run.result(Outcome.UNKNOWN, message=doubt, transient=True)
         assert counters.capacity is not None
-        return run.result(Outcome.OOM, memory=_more_than(counters.capacity, site.engine))
+        return run.result(Outcome.OOM, memory=_more_than(counters.capacity, context.engine))
     return run.result(Outcome.OK, memory=memory)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._core.device import Device
 from .._core.errors import one_line
 from .._core.fields import QUANTIZED
@@ -17,7 +17,7 @@ from .._core.search import divisors
 from .._core.units import GIB
 from .._core.workload import Workload, arithmetic
 from .._models.build import Builder, enable_checkpointing
-from .._models.context import Site
+from .._models.context import BuildContext
 from .._models.weightless import loading_no_weights
 from .._steps import steps
 from .._steps.inputs import InputSpec, make_batch
@@ -31,7 +31,7 @@ _TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 5e-2}
 _RANDOM_RATES = ("dropout", "drop_prob", "drop_path", "layerdrop", "pdrop", "jitter_noise")
 
 
-class _RandomWeights(Site):
+class _RandomWeights(BuildContext):
     """Gives ``from_pretrained`` in a model function random weights, and downloads none."""
 
     def host(self) -> contextlib.AbstractContextManager[object]:
@@ -45,8 +45,8 @@ class _RandomWeights(Site):
 def compare_gradients(workload: Workload) -> dict[str, str]:
     """Return a cause for each of the two safe changes that alters the gradients, or may."""
     dense = {"precision": "fp32", "compute_dtype": None} if workload.precision in QUANTIZED else {}
-    site = _RandomWeights(Device(kind="cpu", name="", total_bytes=None))
-    builder, failure = Builder(workload.replace(**dense, attention=None), site), ""
+    context = _RandomWeights(Device(kind="cpu", name="", total_bytes=None))
+    builder, failure = Builder(workload.replace(**dense, attention=None), context), ""
     unsafe: dict[str, str] | None = None
     torch.manual_seed(0)
     # Some losses differ only on few rows and some only on many, and a step may refuse a number.
@@ -73,8 +73,8 @@ def _compare(model: nn.Module, builder: Builder, rows: int, part_rows: int) -> d
     """Compare a batch's gradients with its parts', and with those under checkpointing."""
     workload, profile = builder.workload.replace(batch_size=rows), builder.profile
     batch = make_batch(workload, InputSpec(model), torch.device("cpu"))
-    batch = private.tree_map_only(torch.Tensor, torch.clone, batch)
-    _vary(tensors_in(private.tree_leaves(batch)))
+    batch = compat.tree_map_only(torch.Tensor, torch.clone, batch)
+    _vary(tensors_in(compat.tree_leaves(batch)))
     tolerance, unsafe = _TOLERANCES[arithmetic(workload) or "fp32"], {}
 
     def gradients(start: int, count: int) -> torch.Tensor:
@@ -82,7 +82,7 @@ def _compare(model: nn.Module, builder: Builder, rows: int, part_rows: int) -> d
             return value[start : start + count] if value.shape[:1] == (rows,) else value
 
         torch.manual_seed(0)
-        return steps.gradients_of(model, workload, private.tree_map_only(torch.Tensor, cut, batch))
+        return steps.gradients_of(model, workload, compat.tree_map_only(torch.Tensor, cut, batch))
 
     def differ(other: torch.Tensor) -> bool:
         return not (other - whole).norm() <= tolerance * whole.norm()

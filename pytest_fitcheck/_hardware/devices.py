@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._core.device import Device, nvidia_bf16
 from .._core.error_kinds import ErrorKind, classify_error
 from .._core.errors import one_line
@@ -56,13 +56,13 @@ def current_card(card: Device) -> Iterator[None]:
         return
     earlier: list[int] = []
     wanted = [card.index or 0]
-    private.once_cuda_starts(lambda: earlier.extend(map(private.exchange_card, wanted)))
+    compat.once_cuda_starts(lambda: earlier.extend(map(compat.exchange_card, wanted)))
     try:
         yield
     finally:
         wanted.clear()
         for index in earlier:
-            private.exchange_card(index)
+            compat.exchange_card(index)
 
 
 def shares_ram(device_index: int) -> bool:

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from .._core.errors import InvalidInput, one_line, unknown_name
 from .._core.result import META
 from .._core.workload import Workload
-from .context import Site
+from .context import BuildContext
 from .libraries import require
 from .model_profile import linear_layers, lora_targets
 
@@ -60,14 +60,14 @@ def prepare_for_kbit_training(model: nn.Module) -> None:
     prepare(model, use_gradient_checkpointing=False, **dict.fromkeys(options, False))
 
 
-def add_adapters(model: nn.Module, config: Any, site: Site) -> nn.Module:
+def add_adapters(model: nn.Module, config: Any, context: BuildContext) -> nn.Module:
     peft = require("peft", "LoRA")
     if not any(isinstance(module, Conv1D) for module in model.modules()):
         config.fan_in_fan_out = False
-    with site.host():
+    with context.host():
         adapted: nn.Module = peft.get_peft_model(model, config)
-    if site.engine == META:  # on a real device, peft has moved each adapter to its layer
-        site.place(adapted)
+    if context.engine == META:  # on a real device, peft has moved each adapter to its layer
+        context.place(adapted)
     return adapted
 
 

@@ -18,7 +18,7 @@ from .._hardware.support import default_compute_dtype
 from . import adapters, parallel
 from .compiling import compile_model
 from .config import load_config, own_precision, stored_quantization, text_config
-from .context import Site
+from .context import BuildContext
 from .model_profile import (
     checkpointing_switch,
     config_of,
@@ -39,7 +39,7 @@ _BUILT_IN_RAM = 2 * GIB
 class Builder:
     """Builds in two stages: ``survey`` learns about the model, and ``build`` finishes it."""
 
-    def __init__(self, workload: Workload, site: Site) -> None:
+    def __init__(self, workload: Workload, context: BuildContext) -> None:
         self.workload = workload
         """The request, with more of its defaults filled in as they become known."""
         self.profile: ModelProfile | None = None
@@ -48,7 +48,7 @@ class Builder:
         self.fused_by: str | None = None
         """The packages whose kernels a card may use where a simulation takes torch's own code."""
         self._requested = workload
-        self._site = site
+        self._context = context
         self._stored: dict[str, Any] = {}
 
     @property
@@ -68,37 +68,37 @@ class Builder:
 
     def build(self, *, pretrained: bool) -> nn.Module:
         model = self.survey()
-        workload, site = self.workload, self._site
+        workload, context = self.workload, self._context
         require_trainable(workload)
         self._check_length()
         self._check_abilities(model)
         if workload.parallel:
             parallel.check_parallel(workload, model)
         if workload.parallel not in (None, "ddp"):
-            site = site.staging()
+            context = context.staging()
         lora = adapters.lora_config(workload, model, self.notes) if workload.lora else None
         if lora and lora.target_modules:
             found = lora.target_modules
             self._default(lora_targets=found if isinstance(found, str) else sorted(found))
 
         if pretrained and isinstance(workload.model, str):
-            model = self._pretrained(model, site)
+            model = self._pretrained(model, context)
         elif self._needs_quantizing(model):
-            model = self._initialised(model, site)
-            quantize(model, self._quantization(), site, stored=bool(self._stored))
+            model = self._initialised(model, context)
+            quantize(model, self._quantization(), context, stored=bool(self._stored))
         else:
-            model = self._initialised(model, site)
+            model = self._initialised(model, context)
             if not callable(workload.model) and any(p.is_meta for p in model.parameters()):
-                site.fill(model)
-            site.place(model)
+                context.fill(model)
+            context.place(model)
 
-        if self._site.engine != DEVICE and self._site.hardware.kind != "cpu":
+        if self._context.engine != DEVICE and self._context.hardware.kind != "cpu":
             self.fused_by = " or ".join(fused_kernel_packages(model)) or None
         if self.fused_by:
             self.notes.append(
                 f"the figures are for plain torch code; with {self.fused_by} it needs less"
             )
-        if hub_kernels_asked_for() and self.config is not None and site.hardware.kind != "cpu":
+        if hub_kernels_asked_for() and self.config is not None and context.hardware.kind != "cpu":
             self.notes.append(
                 "the test may load kernels from the Hub, which the dry run leaves out"
             )
@@ -111,9 +111,11 @@ class Builder:
         if training(workload) and workload.gradient_checkpointing:
             enable_checkpointing(model)
         if workload.precision in MIXED:
-            autocast_forward(model, self._site.autocast_type, torch_dtype(workload.precision[:4]))
+            autocast_forward(
+                model, self._context.autocast_type, torch_dtype(workload.precision[:4])
+            )
         if lora:
-            model = adapters.add_adapters(model, lora, site)
+            model = adapters.add_adapters(model, lora, context)
         assert self.profile is not None
         self.profile = dataclasses.replace(
             self.profile, trainable_parameters=count_trainable(model)
@@ -124,7 +126,7 @@ class Builder:
         model.train(training(workload))
         if workload.compile:
             model = compile_model(model, workload)
-        return parallel.spread(model, workload, self._site) if workload.parallel else model
+        return parallel.spread(model, workload, self._context) if workload.parallel else model
 
     def _default(self, **values: Any) -> None:
         unset = {name: v for name, v in values.items() if getattr(self.workload, name) is None}
@@ -136,7 +138,7 @@ class Builder:
         self._default(precision=own)
         if self.workload.precision in QUANTIZED:
             stated = self._stored.get("bnb_4bit_compute_dtype") if own in FOUR_BIT else None
-            usual = default_compute_dtype(self._site.hardware)
+            usual = default_compute_dtype(self._context.hardware)
             self._default(compute_dtype=precision_name(stated) or usual)
 
     def _from_config(self, source: Any) -> nn.Module:
@@ -158,13 +160,13 @@ class Builder:
         if task == "sequence-classification" and getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = 0  # decoders refuse a batch without one
         model = outline(
-            cls, config, weight_dtype(self.workload), self.workload.attention, self._site
+            cls, config, weight_dtype(self.workload), self.workload.attention, self._context
         )
         self.profile = profile_modules(model, task, stored=own)
         return model
 
     def _from_function(self, function: Any) -> nn.Module:
-        with self._site.host():
+        with self._context.host():
             model: Any = function()
             if not isinstance(model, nn.Module):
                 found = type(model).__name__
@@ -197,7 +199,7 @@ class Builder:
             return transformers.BitsAndBytesConfig.from_dict(self._stored)
         return quantization_config(self.workload)
 
-    def _pretrained(self, model: nn.Module, site: Site) -> nn.Module:
+    def _pretrained(self, model: nn.Module, context: BuildContext) -> nn.Module:
         workload, quantized = self.workload, bool(self._stored or self._quantized)
         options = {"dtype": weight_dtype(workload), "config": self.config}
         if workload.attention:
@@ -207,21 +209,21 @@ class Builder:
         assert self.profile is not None
         converts = quantized or weight_dtype(workload) != torch_dtype(self.profile.precision)
         return load_pretrained(
-            model, workload.model, site, quantized=quantized, converts=converts, **options
+            model, workload.model, context, quantized=quantized, converts=converts, **options
         )
 
-    def _initialised(self, model: nn.Module, site: Site) -> nn.Module:
+    def _initialised(self, model: nn.Module, context: BuildContext) -> nn.Module:
         """Return the outline of a config, or the model itself as transformers initialises it.
 
         A large model stays an outline, so that its weights can be made on the device.
         """
         size = sum(parameter.nbytes for parameter in model.parameters())
-        if callable(self.workload.model) or site.engine != DEVICE or size > _BUILT_IN_RAM:
+        if callable(self.workload.model) or context.engine != DEVICE or size > _BUILT_IN_RAM:
             return model
-        if site.tracker and not self._quantized:
-            site.tracker.expect(size)
+        if context.tracker and not self._quantized:
+            context.tracker.expect(size)
         dtype, attention = weight_dtype(self.workload), self.workload.attention
-        with site.untracked():
+        with context.untracked():
             return _construct(type(model), self.config, dtype, attention)
 
     def _longest_prompt(self, limit: int) -> int:
@@ -259,10 +261,10 @@ class Builder:
 
 
 def outline(
-    cls: Any, config: Any, dtype: torch.dtype, attention: str | None, site: Site
+    cls: Any, config: Any, dtype: torch.dtype, attention: str | None, context: BuildContext
 ) -> nn.Module:
     """A transformers model with placeholders, in the dtypes that ``from_pretrained`` would give."""
-    with site.outline():
+    with context.outline():
         return _construct(cls, config, dtype, attention)
 
 

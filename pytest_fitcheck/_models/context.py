@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._core.device import Device
 from .._core.result import DEVICE, META
 from .._tracing.operators import tensors_in
@@ -20,7 +20,7 @@ _STANDARD_DEVIATION = 0.02  # transformers' usual initializer_range
 _LARGE = 1 << 20
 
 
-class Site:
+class BuildContext:
     """A real device. With a tracker, it also tells that what comes onto the device."""
 
     engine = DEVICE
@@ -34,12 +34,12 @@ class Site:
     def autocast_type(self) -> str:
         return self.hardware.torch_device.partition(":")[0]
 
-    def staging(self) -> Site:
+    def staging(self) -> BuildContext:
         """Where a model stays until it is sharded."""
         return (
             self
             if self.hardware.kind == "cpu"
-            else Site(Device(kind="cpu", name="", total_bytes=None))
+            else BuildContext(Device(kind="cpu", name="", total_bytes=None))
         )
 
     def sharding(self, model: nn.Module, unit_bytes: int) -> contextlib.AbstractContextManager[Any]:
@@ -123,7 +123,7 @@ class Site:
         """The batch that ``make`` builds for the device."""
         with self.untracked() if self.engine == META else contextlib.nullcontext():
             batch = make()
-        for tensor in tensors_in(private.tree_leaves(batch)):
+        for tensor in tensors_in(compat.tree_leaves(batch)):
             self._noted(tensor)
         return batch
 
@@ -144,5 +144,5 @@ def tensors_in_move_order(module: nn.Module) -> Iterator[torch.Tensor]:
     """The order of ``Module.to``: children, then parameters, then buffers."""
     for child in module.children():
         yield from tensors_in_move_order(child)
-    yield from map(private.local_part, module.parameters(recurse=False))
+    yield from map(compat.local_part, module.parameters(recurse=False))
     yield from module.buffers(recurse=False)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._core.fields import is_config, precision_name
 from .._core.result import ModelProfile
 from .config import own_precision, text_config
@@ -83,7 +83,7 @@ def config_of(model: nn.Module) -> Any:
 def unwrapped(model: Any) -> Any:
     """The model inside the wrappers of DDP, torch.compile and peft."""
     model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-    model = private.uncompiled(model)
+    model = compat.uncompiled(model)
     return getattr(model, "get_base_model", lambda: model)()
 
 

@@ -15,7 +15,7 @@ from .._core.errors import InvalidInput, Undecidable, Unsupported
 from .._core.fields import QUANTIZED
 from .._core.workload import Workload, mesh_shape
 from .config import text_config
-from .context import Site
+from .context import BuildContext
 from .model_profile import config_of
 
 _HEADS = ("num_attention_heads", "num_key_value_heads")
@@ -51,22 +51,26 @@ def blocks(model: nn.Module) -> list[nn.Module]:
     return [block for child in model.children() for block in blocks(child)]
 
 
-def spread(model: nn.Module, workload: Workload, site: Site) -> nn.Module:
+def spread(model: nn.Module, workload: Workload, context: BuildContext) -> nn.Module:
     """For FSDP and TP the model is still on the host, and only this rank's part leaves it."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     if workload.parallel == "ddp":
-        return site.replicate(model) if any(p.requires_grad for p in model.parameters()) else model
+        return (
+            context.replicate(model) if any(p.requires_grad for p in model.parameters()) else model
+        )
     units = blocks(model)
-    with site.sharding(model, _largest_unit_bytes(model, units) // mesh_shape(workload)[1]):
-        mesh = init_device_mesh(site.device.type, mesh_shape(workload), mesh_dim_names=("dp", "tp"))
+    with context.sharding(model, _largest_unit_bytes(model, units) // mesh_shape(workload)[1]):
+        mesh = init_device_mesh(
+            context.device.type, mesh_shape(workload), mesh_dim_names=("dp", "tp")
+        )
         if "tp" in (workload.parallel or ""):
             _split_tensors(model, mesh["tp"], workload.loss_parallel)
         if "fsdp" in (workload.parallel or ""):
             for unit in (*units, model):
                 fully_shard(unit, mesh=mesh["dp"])
-    site.place(model)
+    context.place(model)
     return model
 
 

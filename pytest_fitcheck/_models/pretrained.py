@@ -18,13 +18,13 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 
 from .._core.errors import Undecidable
 from .._core.units import format_size
-from .context import Site
+from .context import BuildContext
 
 
 def load_pretrained(
     outline: nn.Module,
     source: str,
-    site: Site,
+    context: BuildContext,
     *,
     quantized: bool,
     converts: bool,
@@ -42,16 +42,16 @@ def load_pretrained(
     if "use_kernels" in inspect.getsource(cls.from_pretrained) and not hub_kernels_asked_for():
         options["use_kernels"] = False
     # transformers maps a file that it need not convert. Otherwise the whole model lands in RAM.
-    in_ram = converts and not quantized and site.hardware.kind != "cpu"
+    in_ram = converts and not quantized and context.hardware.kind != "cpu"
     direct = quantized or (in_ram and importlib.util.find_spec("accelerate") is not None)
     if direct:
-        options["device_map"] = {"": site.hardware.torch_device}
+        options["device_map"] = {"": context.hardware.torch_device}
     elif in_ram:
         _require_ram(sum(parameter.nbytes for parameter in outline.parameters()))
     with _one_tensor_at_a_time(warms_up=quantized) if direct else contextlib.nullcontext():
         model: nn.Module = cls.from_pretrained(source, use_safetensors=True, **options)
     if not direct:
-        site.place(model)
+        context.place(model)
     return model
 
 

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from .._core.fields import TORCH_DTYPES
 from .._core.workload import Workload
-from .context import Site
+from .context import BuildContext
 from .libraries import require
 from .precision import keep_in_fp32
 
@@ -29,7 +29,7 @@ def quantization_config(workload: Workload) -> Any:
     )
 
 
-def quantize(model: Any, settings: Any, site: Site, *, stored: bool = False) -> None:
+def quantize(model: Any, settings: Any, context: BuildContext, *, stored: bool = False) -> None:
     """Move ``model`` to the device, with its linear layers quantized on the way.
 
     This follows ``convert_and_load_state_dict_in_model`` in transformers: one block the size of
@@ -39,7 +39,7 @@ def quantize(model: Any, settings: Any, site: Site, *, stored: bool = False) -> 
     bnb = require("bitsandbytes", "quantization")
     transposed = {name for name, layer in model.named_modules() if isinstance(layer, Conv1D)}
     dense = dict(model.named_parameters(remove_duplicate=False))
-    with site.untracked():
+    with context.untracked():
         finish = _replace_layers(model, settings)
     quantized = {
         f"{name}.weight"
@@ -48,7 +48,7 @@ def quantize(model: Any, settings: Any, site: Site, *, stored: bool = False) -> 
     }
     unique = {id(weight): name for name, weight in dense.items()}.values()
     per_byte = 2 if settings.load_in_4bit else 1
-    site.warm_up(
+    context.warm_up(
         sum(dense[n].numel() // per_byte if n in quantized else dense[n].nbytes for n in unique)
     )
 
@@ -57,14 +57,14 @@ def quantize(model: Any, settings: Any, site: Site, *, stored: bool = False) -> 
         path, _, leaf = name.rpartition(".")
         owner, weight = model.get_submodule(path), dense.pop(name)
         if name in quantized:
-            owner.weight = _pack(owner, weight.data, path in transposed, site, stored)
+            owner.weight = _pack(owner, weight.data, path in transposed, context, stored)
             continue
         if weight not in moved:
-            moved[weight] = nn.Parameter(site.fetch(weight.data), weight.requires_grad)
+            moved[weight] = nn.Parameter(context.fetch(weight.data), weight.requires_grad)
         setattr(owner, leaf, moved[weight])
     for module in model.modules():
         for leaf, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, leaf, site.fetch(buffer, weight=False))
+            setattr(module, leaf, context.fetch(buffer, weight=False))
     finish()
 
 
@@ -87,10 +87,12 @@ def _replace_layers(model: Any, settings: Any) -> Any:
     return lambda: setattr(model, flag, True)
 
 
-def _pack(layer: Any, weight: torch.Tensor, transposed: bool, site: Site, stored: bool) -> Any:
+def _pack(
+    layer: Any, weight: torch.Tensor, transposed: bool, context: BuildContext, stored: bool
+) -> Any:
     """As ``Bnb4bitQuantize`` and ``Bnb8bitQuantize`` in transformers do it."""
     bnb = require("bitsandbytes", "quantization")
-    values = site.fetch_uncounted(weight) if stored else site.fetch(weight)
+    values = context.fetch_uncounted(weight) if stored else context.fetch(weight)
     matrix = (values.T if transposed else values).contiguous()
     if isinstance(layer, bnb.nn.Linear8bitLt):
         rows, scales, _ = bnb.functional.int8_vectorwise_quant(

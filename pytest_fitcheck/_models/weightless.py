@@ -14,12 +14,12 @@ from torch import nn
 from .._core.errors import Undecidable
 from .build import outline
 from .config import load_config, stored_quantization
-from .context import Site
+from .context import BuildContext
 from .quantize import quantize
 
 
-def loading_no_weights(site: Site) -> contextlib.AbstractContextManager[object]:
-    """Replace ``from_pretrained`` with one that builds the model's outline on ``site``."""
+def loading_no_weights(context: BuildContext) -> contextlib.AbstractContextManager[object]:
+    """Replace ``from_pretrained`` with one that builds the model's outline on ``context``."""
 
     def from_pretrained(cls: Any, source: Any, *args: Any, **options: Any) -> nn.Module:
         config = copy.deepcopy(options.pop("config", None)) or load_config(str(source))
@@ -39,14 +39,14 @@ def loading_no_weights(site: Site) -> contextlib.AbstractContextManager[object]:
             if hasattr(config, name):
                 setattr(config, name, value)
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-        model = outline(cls, config, dtype, attention, site)
+        model = outline(cls, config, dtype, attention, context)
         if settings:
-            with site.tracked():
-                quantize(model, settings, site, stored=bool(stored))
+            with context.tracked():
+                quantize(model, settings, context, stored=bool(stored))
         elif options.get("device_map") not in (None, "cpu"):
-            with site.tracked():
-                site.warm_up(sum(parameter.nbytes for parameter in model.parameters()))
-                site.place(model)
+            with context.tracked():
+                context.warm_up(sum(parameter.nbytes for parameter in model.parameters()))
+                context.place(model)
         return model.eval()
 
     return mock.patch.object(

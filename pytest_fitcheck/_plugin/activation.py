@@ -16,13 +16,13 @@ from .._core.errors import InvalidInput
 from .._engines import require_virtual_gpu
 from .hooks.busy_cards import BusyCardHooks
 from .hooks.current_card import CurrentCardHooks
-from .hooks.failure_cleanup import Containment
-from .hooks.fit_check import Gatekeeper
-from .hooks.metering import Metering
-from .hooks.neighbours import LastFailed, TimeoutWatcher
-from .hooks.reporting import Reporter
-from .hooks.requirement import Requirement
-from .lazy_meter import Gauge
+from .hooks.failure_cleanup import FailureCleanupHooks
+from .hooks.fit_check import FitCheckHooks
+from .hooks.metering import MeteringHooks
+from .hooks.neighbours import LastFailedHooks, TimeoutHooks
+from .hooks.reporting import ReportingHooks
+from .hooks.requirement import RequirementHooks
+from .lazy_meter import LazyMemoryMeter
 from .progress import ProgressLine
 from .settings import read_settings
 from .state import CHECKER
@@ -47,25 +47,30 @@ def activate(config: pytest.Config) -> None:
             require_virtual_gpu(targets or [checker.local_target()])
         except InvalidInput as error:
             raise pytest.UsageError(f"--fitcheck-probe: {error}") from None
-    gauge = Gauge(lambda: checker.hardware.device)
-    config.add_cleanup(gauge.stop)
+    meter = LazyMemoryMeter(lambda: checker.hardware.device)
+    config.add_cleanup(meter.stop)
 
     # pytest calls the last of these first, so a test is set up from the bottom of the list.
-    parts: list[Any] = [TimeoutWatcher(), Metering(settings, checker, gauge), CurrentCardHooks()]
+    parts: list[Any] = [TimeoutHooks(), MeteringHooks(settings, checker, meter), CurrentCardHooks()]
     if worker:
         from .._scheduling.ledger import Ledger
-        from .hooks.scheduling import Scheduler
+        from .hooks.scheduling import SchedulingHooks
 
         ledger = Ledger(folder, worker["workerid"])
-        checker.borrower.lender = Scheduler(settings, checker, ledger, gauge, progress)
-        parts.append(checker.borrower.lender)
-    parts += [Gatekeeper(settings, checker), Containment(ledger.holders if worker else list)]
-    parts += [Requirement(settings.require, checker)] if settings.require else []
+        checker.lease.lender = SchedulingHooks(settings, checker, ledger, meter, progress)
+        parts.append(checker.lease.lender)
+    parts += [
+        FitCheckHooks(settings, checker),
+        FailureCleanupHooks(ledger.holders if worker else list),
+    ]
+    parts += [RequirementHooks(settings.require, checker)] if settings.require else []
     parts += [] if worker or settings.plan else [BusyCardHooks(checker, settings.wait, progress)]
     parts += [settings.lane] if settings.lane else []
-    parts.append(_Remote(checker) if worker else Reporter(settings, checker))
+    parts.append(_Remote(checker) if worker else ReportingHooks(settings, checker))
     parts += [] if worker else [_HostFolder(config)]
-    parts += [LastFailed(config.cache)] if getattr(config, "cache", None) and not worker else []
+    parts += (
+        [LastFailedHooks(config.cache)] if getattr(config, "cache", None) and not worker else []
+    )
     for part in parts:
         config.pluginmanager.register(part, f"fitcheck-{type(part).__name__.strip('_').lower()}")
 

@@ -12,17 +12,19 @@ from .._core.workload import Workload, open_sizes
 from .._fit import Fit
 from .hooks.neighbours import excuse_from_health_check
 from .marker import read_marks
-from .state import CHECKER, FIT, RULING
+from .state import CHECKER, DECISION, FIT
 
 
 def make_fit(request: pytest.FixtureRequest) -> Fit:
     item = request.node
-    ruling = item.stash.get(RULING, None)
-    if ruling is None:
+    decision = item.stash.get(DECISION, None)
+    if decision is None:
         fit = Fit(_requested(item))
     else:
-        known = ruling.deciding.effective  # spares the test from reading the config again
-        fit = Fit(ruling.effective, devices=ruling.devices, changes=ruling.changes, known=known)
+        known = decision.deciding.effective  # spares the test from reading the config again
+        fit = Fit(
+            decision.effective, devices=decision.devices, changes=decision.changes, known=known
+        )
     item.stash[FIT] = fit
     excuse_from_health_check(item)
     if isinstance(request.instance, unittest.TestCase) and not hasattr(
@@ -42,8 +44,8 @@ def find_hardware(config: pytest.Config) -> Hardware:
 
 def _requested(item: pytest.Item) -> Workload:
     try:
-        marking = read_marks(item)
-        workload = marking.workload if marking else Workload()
+        marks = read_marks(item)
+        workload = marks.workload if marks else Workload()
         if open_sizes(workload):
             from .._api import with_numbers
 

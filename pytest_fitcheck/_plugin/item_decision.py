@@ -20,15 +20,15 @@ from .._core.workload import Workload, open_sizes
 from .._decide.batch_search import MAX_BATCH
 from .._decide.permissions import Permissions
 from .late_patches import changed_by_setup
-from .marker import Marking, read_marks, wide_fields
+from .marker import ParsedMarks, read_marks, wide_fields
 from .settings import Settings
 
 _WORST_FIRST = (Verdict.INVALID, *SKIPS, Verdict.HEALED, Verdict.UNKNOWN, Verdict.FITS)
 
 
 @dataclass
-class Ruling:
-    marking: Marking
+class ItemDecision:
+    marks: ParsedMarks
     cases: list[Decision]
     deciding: Decision
     """The case that says what happens to the test."""
@@ -43,19 +43,19 @@ class Ruling:
 
     @property
     def effective(self) -> Workload:
-        return self.marking.workload.replace(**{**self.sizes, **self.changes})
+        return self.marks.workload.replace(**{**self.sizes, **self.changes})
 
 
-def rule_on(item: pytest.Item, settings: Settings, checker: Checker) -> Ruling | None:
+def decide_item(item: pytest.Item, settings: Settings, checker: Checker) -> ItemDecision | None:
     targets = [checker.named_target(name) for name in settings.targets]
     try:
-        marking = read_marks(item)
+        marks = read_marks(item)
     except InvalidInput as error:
         cases = [_mistake(error, target.label) for target in targets or [checker.local_target()]]
-        return Ruling(Marking(Workload(), {}), cases, cases[0])
-    if marking is None:
+        return ItemDecision(ParsedMarks(Workload(), {}), cases, cases[0])
+    if marks is None:
         return None
-    workload, leave = marking.workload, _permissions(item, marking, settings.heal)
+    workload, permissions = marks.workload, _permissions(item, marks, settings.heal)
 
     def recorded(target: Target) -> int | None:
         """A run that records does not let an old figure skip the test that would correct it."""
@@ -64,13 +64,13 @@ def rule_on(item: pytest.Item, settings: Settings, checker: Checker) -> Ruling |
         return settings.recorded.need(item.nodeid, checker.kind_of(target.device), target.device)
 
     decide = functools.partial(checker.decide, doubt=changed_by_setup(item, workload))
-    cases = [decide(workload, t, leave, recorded=recorded(t)) for t in targets]
+    cases = [decide(workload, t, permissions, recorded=recorded(t)) for t in targets]
     deciding = min(cases, key=_severity, default=None)
     if cases and settings.plan:  # a plan judges a test by its best card
         best = min(cases, key=lambda c: (BEST_FIRST.index(c.verdict), c.capacity_bytes or 0))
-        return Ruling(marking, cases, best)
+        return ItemDecision(marks, cases, best)
     if deciding and deciding.verdict in (Verdict.INVALID, *SKIPS):
-        return Ruling(marking, cases, deciding)
+        return ItemDecision(marks, cases, deciding)
 
     # The test is to run here, with the setting that the smallest target healed it to.
     local = checker.local_target(workload.device)
@@ -78,7 +78,7 @@ def rule_on(item: pytest.Item, settings: Settings, checker: Checker) -> Ruling |
     words = open_sizes(workload)
     largest = min((case.effective.batch_size for case in cases), default=MAX_BATCH)
     here = decide(
-        workload.replace(**changes), local, leave, max_batch=largest, recorded=recorded(local)
+        workload.replace(**changes), local, permissions, max_batch=largest, recorded=recorded(local)
     )
     if deciding is None or here.nonfinite or here.verdict not in (Verdict.FITS, Verdict.UNKNOWN):
         cases += [] if here.target in settings.targets else [here]
@@ -86,18 +86,18 @@ def rule_on(item: pytest.Item, settings: Settings, checker: Checker) -> Ruling |
     sizes = {name: getattr(here.effective, name) for name in words}
     count = workload.gpus or 1
     devices = checker.cards_like(local.device, count)[:count]
-    return Ruling(marking, cases, deciding, {**changes, **here.changes}, devices, sizes, here)
+    return ItemDecision(marks, cases, deciding, {**changes, **here.changes}, devices, sizes, here)
 
 
 def _severity(case: Decision) -> tuple[int, int]:
     return _WORST_FIRST.index(case.verdict), case.capacity_bytes or 0
 
 
-def _permissions(item: pytest.Item, marking: Marking, default: str) -> Permissions:
-    heal = marking.workload.heal
+def _permissions(item: pytest.Item, marks: ParsedMarks, default: str) -> Permissions:
+    heal = marks.workload.heal
     takes_fit = "fit" in getattr(item, "fixturenames", ())
-    reachable = set(HEALABLE if takes_fit else marking.bindings) - wide_fields(item, marking)
-    if "grad_accum" in wide_fields(item, marking):
+    reachable = set(HEALABLE if takes_fit else marks.bindings) - wide_fields(item, marks)
+    if "grad_accum" in wide_fields(item, marks):
         reachable.discard("batch_size")
     blocked = ""
     if default == "off":

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .._tracing.meters import Meter
 
 
-class Gauge:
+class LazyMemoryMeter:
     """Until torch is there, every reading is zero."""
 
     def __init__(self, device: Callable[[], Device]) -> None:

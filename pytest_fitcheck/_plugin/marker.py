@@ -25,14 +25,14 @@ _USUAL_NAMES = {
 
 
 @dataclass(frozen=True)
-class Marking:
+class ParsedMarks:
     workload: Workload
     bindings: Mapping[str, str]
     """The parametrized argument that supplies each of these fields."""
     notes: tuple[str, ...] = ()
 
 
-def read_marks(item: pytest.Item) -> Marking | None:
+def read_marks(item: pytest.Item) -> ParsedMarks | None:
     """``None`` for an unmarked test. Raises ``InvalidInput`` for a mistake in a mark."""
     marks = list(_closest_first(item))
     if not marks:
@@ -68,30 +68,30 @@ def read_marks(item: pytest.Item) -> Marking | None:
         if not isinstance(fields.get("seq_len"), str) and "inputs" not in fields:
             notes.append('the dataset plays no part unless seq_len is "p95" or "max"')
         fields["dataset"] = item.config.rootpath / Path(fields["dataset"]).expanduser()
-    return Marking(from_fields(fields), bindings, tuple(notes))
+    return ParsedMarks(from_fields(fields), bindings, tuple(notes))
 
 
-def wide_fields(item: pytest.Item, marking: Marking) -> set[str]:
+def wide_fields(item: pytest.Item, marks: ParsedMarks) -> set[str]:
     """Fields whose parameter is shared with other tests, and so cannot change for this one."""
     scopes = getattr(getattr(item, "callspec", None), "_arg2scope", {})
     wide = {name for name, scope in scopes.items() if scope.value != "function"}
-    return {field for field, name in marking.bindings.items() if name in wide}
+    return {field for field, name in marks.bindings.items() if name in wide}
 
 
-def variant(item: pytest.Item, marking: Marking) -> str:
+def variant(item: pytest.Item, marks: ParsedMarks) -> str:
     """A digest of the arguments that supply no field."""
-    bound = set(marking.bindings.values())
+    bound = set(marks.bindings.values())
     others = [reprlib.repr(value) for name, value in _arguments(item).items() if name not in bound]
     return f"{zlib.crc32(repr(others).encode('utf-8', 'replace')):x}"
 
 
 def pass_to_arguments(
-    item: pytest.Item, marking: Marking, effective: Workload, fields: Any
+    item: pytest.Item, marks: ParsedMarks, effective: Workload, fields: Any
 ) -> set[str]:
     """Give healed values to the arguments that they came from. Returns the fields that arrived."""
     arguments, arrived = _arguments(item), set()
-    for field in marking.bindings.keys() & set(fields):
-        name, value = marking.bindings[field], getattr(effective, field)
+    for field in marks.bindings.keys() & set(fields):
+        name, value = marks.bindings[field], getattr(effective, field)
         old = arguments[name]
         if is_torch_dtype(old) or (field == "precision" and old in TORCH_DTYPES.values()):
             spelt = TORCH_DTYPES[arithmetic(effective) or "fp32"]

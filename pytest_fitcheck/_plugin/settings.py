@@ -17,7 +17,7 @@ from .._decide.fallback_search import Limits
 from .._engines import PROBES
 from .._hardware.catalogue import catalogue, parse_target
 from .._hardware.requirement import parse_requirement
-from .hooks.lanes import LaneFilter, read_lanes
+from .hooks.lanes import LaneHooks, read_lanes
 from .reading import Reader, a_share, name_list, one_of, seconds, whole_number, writable
 
 
@@ -34,7 +34,7 @@ class Settings:
     step_summary: Path | None
     require: str | None
     gates: Gates
-    lane: LaneFilter | None
+    lane: LaneHooks | None
     record: bool
     lock_path: Path
     recorded: Recorded
@@ -117,12 +117,12 @@ def _gates(read: Reader, plan: bool) -> Gates:
     return Gates(named, read("fitcheck_max_skips", whole_number(0), None))
 
 
-def _lane(read: Reader) -> LaneFilter | None:
-    def select(card: str) -> LaneFilter:
+def _lane(read: Reader) -> LaneHooks | None:
+    def select(card: str) -> LaneHooks:
         path = read.path("fitcheck_lanes")
         if path is None:
             raise InvalidInput("it needs --fitcheck-lanes, the JSON report of a plan")
-        return LaneFilter(read_lanes(path), card.strip().lower())
+        return LaneHooks(read_lanes(path), card.strip().lower())
 
     lane = read("fitcheck_lane", select, None)
     if lane is None and read.flagged("fitcheck_lanes"):

@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from .._checker import Checker
     from .._core.device import Device
     from .._fit import Fit
-    from .item_decision import Ruling
+    from .item_decision import ItemDecision
 
 CHECKER: pytest.StashKey[Checker] = pytest.StashKey()
-RULING: pytest.StashKey[Ruling | None] = pytest.StashKey()
+DECISION: pytest.StashKey[ItemDecision | None] = pytest.StashKey()
 FIT: pytest.StashKey[Fit] = pytest.StashKey()
 CARD: pytest.StashKey[Device] = pytest.StashKey()
 """The first device that a test was granted."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from .run import Run, count, machine
-from .tables import attempt_rows, has_story, matrix_rows, printable
+from .tables import attempt_rows, matrix_rows, needs_details, printable
 from .watching import watch_lines
 
 # GitHub drops a step summary of over 1 MiB.
@@ -26,7 +26,7 @@ def render(run: Run) -> str:
                 "",
                 f"{count(len(rows) - _MAX_ROWS - 1, 'test')} more are in the JSON report.",
             ]
-    for case in list(filter(has_story, run.cases))[:_MAX_DETAILS]:
+    for case in list(filter(needs_details, run.cases))[:_MAX_DETAILS]:
         title = f"{case['verdict']}: {case['nodeid']} on {case['target']}"
         model = case["requested"]["model"]
         sentences = [

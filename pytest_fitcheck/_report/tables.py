@@ -9,7 +9,7 @@ from .._core.units import format_size
 from .run import Case, Run
 
 
-def has_story(case: Case) -> bool:
+def needs_details(case: Case) -> bool:
     """Whether there is more to say than that it fits."""
     tight = any(a["tight"] and a["strategy"] == "requested" for a in case["attempts"])
     return bool(case["verdict"] != Verdict.FITS or tight or case["warnings"] or case["nonfinite"])

@@ -10,9 +10,9 @@ from typing import Any
 from .._core.decision import Verdict
 from .._core.device import Device, Hardware, Target, on_virtual_cards
 from .._core.units import format_size
-from .._core.workload import spell
+from .._core.workload import format_fields
 from .run import Case, Run, count
-from .tables import attempt_rows, has_story, matrix_rows, need_of, printable, source_in
+from .tables import attempt_rows, matrix_rows, need_of, needs_details, printable, source_in
 from .watching import Watched, watch_lines
 
 Line = tuple[str, str | None]
@@ -72,7 +72,7 @@ def summary(run: Run, width: int, *, everything: bool) -> Iterator[Line]:
 
     groups: dict[Any, list[Case]] = {}
     for case in cases:
-        if has_story(case):
+        if needs_details(case):
             key = case["verdict"], case["reason"], str(case["warnings"]), str(_fallbacks(case))
             groups.setdefault(key, []).append(case)
     ordered = sorted(groups.values(), key=lambda group: group[0]["verdict"] == Verdict.FITS)
@@ -187,8 +187,8 @@ def _fallbacks(case: Case) -> list[list[str]]:
 
 def _marker(fields: dict[str, Any], width: int) -> Iterator[Line]:
     """A mark that can be pasted as it stands."""
-    whole = f"  @pytest.mark.fits({spell(fields)})"
-    parts = [f"      {spell({name: value})}," for name, value in fields.items()]
+    whole = f"  @pytest.mark.fits({format_fields(fields)})"
+    parts = [f"      {format_fields({name: value})}," for name, value in fields.items()]
     for line in [whole] if len(whole) < width else ["  @pytest.mark.fits(", *parts, "  )"]:
         yield line, None
 

@@ -28,7 +28,7 @@ class Lender(Protocol):
     def end_lease(self) -> None: ...
 
 
-class Borrower:
+class DeviceLease:
     def __init__(self, prober: Prober) -> None:
         self.lender: Lender | None = None
         self._prober = prober
@@ -36,7 +36,7 @@ class Borrower:
         self._held_before: dict[str | None, int | None] = {}
 
     def measure(self, workload: Workload, target: Target) -> Result:
-        """The device is taken only if the result is not cached, and kept until ``give_back``."""
+        """The device is taken only if the result is not cached, and kept until ``release``."""
 
         def prepare() -> dict[str, Any]:
             if self.lender and not self._leased:
@@ -54,7 +54,7 @@ class Borrower:
 
         return self._prober.measure(workload, target, prepare)
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         """End the worker on the card, and wait a while for the driver to free what it held."""
         self._prober.release_card()
         deadline = time.monotonic() + _RETURN_SECONDS

@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._core.device import Device
 from .._core.units import round_up
 from .._tracing.releases import TORCH
@@ -110,7 +110,7 @@ def scaled_dot_product(
         raise RuntimeError("Expected query, key, and value to have the same dtype")
     flat = all(t.dim() == 4 and t.stride(-1) == 1 and t.shape[0] == query.shape[0] for t in tensors)
     grouped = flat and key.shape[1] != query.shape[1]
-    backends = [_BACKENDS[number] for number in private.sdpa_priority() if number in _BACKENDS]
+    backends = [_BACKENDS[number] for number in compat.sdpa_priority() if number in _BACKENDS]
     call = Call(
         order=tuple(name for name, enabled in backends if enabled()),
         dtype=query.dtype,
@@ -134,11 +134,11 @@ def scaled_dot_product(
         mask = torch.where(mask, query.new_zeros(()), query.new_full((), float("-inf")))
     if backend == "math":
         options = {"scale": scale, "enable_gqa": enable_gqa}
-        return private.math_attention(query, key, value, mask, dropout_p, is_causal, **options)[0]
+        return compat.math_attention(query, key, value, mask, dropout_p, is_causal, **options)[0]
     if tracer.on_cpu:
-        flash = private.cpu_flash_attention
+        flash = compat.cpu_flash_attention
         return flash(query, key, value, dropout_p, is_causal, attn_mask=mask, scale=scale)[0]
-    pads = backend == "efficient" and not private.shapes_only()
+    pads = backend == "efficient" and not compat.shapes_only()
     if pads and mask is not None and any(s % 8 for s in mask.stride()[:-1]):
         mask = pad(mask, (0, 8 - mask.shape[-1] % 8))[..., : mask.shape[-1]]  # pad_bias
     return fused_attention(query, key, value, mask, backend)
@@ -152,7 +152,7 @@ def fused_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, backend: str
 ) -> torch.Tensor:
     """A fused CUDA kernel on tensors of shape (batch, heads, tokens, width)."""
-    if torch.compiler.is_compiling() or private.shapes_only():
+    if torch.compiler.is_compiling() or compat.shapes_only():
         return _as_operator(query, key, value, mask)
     width = value.shape[-1]
     if backend == "flash" and width % 8:  # pad_last_dim
@@ -164,10 +164,10 @@ def fused_attention(
 def _as_operator(query: Any, key: Any, value: Any, mask: Any) -> torch.Tensor:
     """A graph needs real operators, or it would find the inputs unused and drop them."""
     if mask is None:
-        output: torch.Tensor = private.flash_attention(query, key, value)[0]
+        output: torch.Tensor = compat.flash_attention(query, key, value)[0]
     else:
         bias = mask.expand(*query.shape[:3], key.shape[2])
-        output = private.efficient_attention(query, key, value, bias, True)[0]
+        output = compat.efficient_attention(query, key, value, bias, True)[0]
     return output
 
 

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._tracing.operators import map_tensors, tensors_in
 from .tracer import Tracer
 
@@ -43,7 +43,7 @@ class _Autocast:
     def run(self, operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         name = operator.name().removeprefix("aten::").partition(".")[0]
         eligible = [tensor for tensor in tensors_in(args) if _eligible(tensor)]
-        with private.key_excluded(private.AUTOCAST_KEY):
+        with compat.key_excluded(compat.AUTOCAST_KEY):
             if not eligible:
                 return operator(*args, **kwargs)
             if name == "binary_cross_entropy" and self.device_type != "cpu":
@@ -66,7 +66,7 @@ class _Autocast:
         if not _eligible(tensor) or tensor.dtype == dtype:
             return tensor
         weight = tensor.dtype == torch.float32 and tensor.requires_grad and tensor.is_leaf
-        if not weight or private.is_view(tensor) or not torch.is_autocast_cache_enabled():
+        if not weight or compat.is_view(tensor) or not torch.is_autocast_cache_enabled():
             return tensor.to(dtype)
         if tensor not in self.weights:
             self.weights[tensor] = tensor.to(dtype)
@@ -98,7 +98,7 @@ def device_autocast(tracer: Tracer) -> Iterator[None]:
 
     def set_enabled(*args: Any) -> None:
         enable(*args)
-        private.set_key(private.AUTOCAST_KEY, torch.is_autocast_enabled(own))
+        compat.set_key(compat.AUTOCAST_KEY, torch.is_autocast_enabled(own))
 
     def clear_cache() -> None:
         clear()
@@ -113,11 +113,11 @@ def device_autocast(tracer: Tracer) -> Iterator[None]:
         (torch.amp, "is_autocast_available", renamed(torch.amp.is_autocast_available)),
         (torch.cuda.amp.common, "amp_definitely_not_available", lambda: tracer.on_cpu),
     ]
-    operators = private.operators_with_kernel(f"Autocast{own.upper()}")
+    operators = compat.operators_with_kernel(f"Autocast{own.upper()}")
     kernels = {operator: functools.partial(state.run, operator) for operator in operators}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(private.kernels_at(private.AUTOCAST_KEY, kernels))
-        stack.callback(private.set_key, private.AUTOCAST_KEY, False)
+        stack.enter_context(compat.kernels_at(compat.AUTOCAST_KEY, kernels))
+        stack.callback(compat.set_key, compat.AUTOCAST_KEY, False)
         for owner, name, replacement in patches:
             stack.enter_context(mock.patch.object(owner, name, replacement))
         yield

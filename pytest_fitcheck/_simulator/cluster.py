@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._core.errors import Undecidable
 from .._core.workload import Workload
 
@@ -28,7 +28,7 @@ def fake_group(workload: Workload) -> Iterator[None]:
         raise Undecidable(
             f"gpus={workload.gpus} is over the {_MAX_RANKS:,} ranks that are simulated"
         )
-    store = private.fake_store()
+    store = compat.fake_store()
     dist.init_process_group("fake", rank=0, world_size=workload.gpus or 1, store=store)
     try:
         yield
@@ -44,7 +44,7 @@ def fake_cluster(workload: Workload) -> Iterator[None]:
             # FSDP and device meshes ask ``torch.<device type>`` for streams. The CPU's do nothing.
             handle = SimpleNamespace(**{**vars(torch.cpu), "is_initialized": lambda: True})
             stack.enter_context(mock.patch.object(torch, "meta", handle, create=True))
-            for owner, name, replacement in private.meta_sharding_patches():
+            for owner, name, replacement in compat.meta_sharding_patches():
                 stack.enter_context(mock.patch.object(owner, name, replacement))
         stack.enter_context(fake_group(workload))
         yield

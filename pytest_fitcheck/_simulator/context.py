@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._allocator.trace import WARMUP
 from .._core.result import META
-from .._models.context import Site, tensors_in_move_order
+from .._models.context import BuildContext, tensors_in_move_order
 from .._models.weightless import loading_no_weights
 from .cluster import replicate_alone
 from .tracer import Tracer
 
 
-class SimulatedSite(Site):
+class SimulatedBuildContext(BuildContext):
     """Host tensors are meta tensors too, and moving one to the device only starts to count it."""
 
     engine = META
@@ -28,7 +28,7 @@ class SimulatedSite(Site):
         super().__init__(tracer.hardware, tracer)
         self.device = torch.device("meta")
 
-    def staging(self) -> Site:
+    def staging(self) -> BuildContext:
         return self if self.tracker.on_cpu else _Host(self.tracker)
 
     @contextlib.contextmanager
@@ -57,7 +57,7 @@ class SimulatedSite(Site):
     def fetch(self, tensor: torch.Tensor, *, weight: bool = True) -> torch.Tensor:
         tensor = tensor.to(self.device)
         if weight:
-            self.tracker.values.forget(private.storage_id(tensor))
+            self.tracker.values.forget(compat.storage_id(tensor))
         return self._noted(tensor)
 
     def fill(self, model: Any) -> None:
@@ -76,7 +76,7 @@ class SimulatedSite(Site):
             self.tracker.free(self.tracker.scratch(size, WARMUP))
 
 
-class _Host(SimulatedSite):
+class _Host(SimulatedBuildContext):
     """The RAM beside a simulated card, where nothing counts."""
 
     def _noted(self, tensor: torch.Tensor) -> torch.Tensor:

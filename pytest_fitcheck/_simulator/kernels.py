@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._tracing.operators import tensors_in
 from .attention import scaled_dot_product
 from .tracer import Tracer
@@ -36,7 +36,7 @@ def _softmax(kernel: Any) -> Callable[..., Any]:
 def _rms_norm(tracer: Tracer, source: torch.Tensor, shape: Any, weight: Any = None, *_: Any) -> Any:
     """``layer_norm.cpp``: CUDA has a fused kernel for matching dtypes."""
     matching = weight is None or weight.dtype == source.dtype
-    if tracer.cuda_rules and matching and not private.shapes_only():
+    if tracer.cuda_rules and matching and not compat.shapes_only():
         return _FusedRmsNorm.apply(source, weight, len(shape))
     return NotImplemented
 
@@ -61,8 +61,8 @@ class _FusedRmsNorm(torch.autograd.Function):
 _RULES: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: scaled_dot_product,
     aten.dropout.default: _dropout,
-    aten.softmax.int: _softmax(private.softmax_kernel),
-    aten.log_softmax.int: _softmax(private.log_softmax_kernel),
+    aten.softmax.int: _softmax(compat.softmax_kernel),
+    aten.log_softmax.int: _softmax(compat.log_softmax_kernel),
     aten.rms_norm.default: _rms_norm,
 }
 # What these say of a tensor with unknown values: a healthy model has only finite ones.
@@ -76,11 +76,11 @@ def device_kernels(tracer: Tracer) -> Iterator[None]:
         rule = _RULES.get(operator) if on_device else None
         result = rule(tracer, *args, **kwargs) if rule else NotImplemented
         if result is NotImplemented:
-            result = private.pass_on(operator, private.KERNEL_KEY, keys, *args, **kwargs)
-        if on_device and operator in _FINITE and tracer.holds(result) and not private.shapes_only():
+            result = compat.pass_on(operator, compat.KERNEL_KEY, keys, *args, **kwargs)
+        if on_device and operator in _FINITE and tracer.holds(result) and not compat.shapes_only():
             tracer.values.assume_uniform(result, _FINITE[operator])
         return result
 
     kernels = {operator: functools.partial(intercept, operator) for operator in (*_RULES, *_FINITE)}
-    with private.kernels_at(private.KERNEL_KEY, kernels), private.key_active(private.KERNEL_KEY):
+    with compat.kernels_at(compat.KERNEL_KEY, kernels), compat.key_active(compat.KERNEL_KEY):
         yield

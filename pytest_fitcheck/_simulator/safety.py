@@ -10,14 +10,14 @@ import torch
 from torch import nn
 from torch.autograd.graph import Node
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._core.device import Device
 from .._core.result import META, SIMULATED, Outcome, Result
 from .._core.workload import Workload
 from .._dryrun.dry_run import DryRun
 from .._dryrun.same_gradients import compare_gradients
 from .._models.model_profile import config_of, unwrapped
-from .context import SimulatedSite
+from .context import SimulatedBuildContext
 from .simulated import simulating
 from .tracer import Tracer
 
@@ -45,7 +45,7 @@ def check_safety(workload: Workload, device: Device) -> Result:
     alone = dict.fromkeys(("parallel", "tp_size", "gpus", "loss_parallel", "compile"))
     workload = workload.replace(**alone, grad_accum=1)
     tracer, seen = Tracer(device), _Forward()
-    run = DryRun(workload, SimulatedSite(tracer))
+    run = DryRun(workload, SimulatedBuildContext(tracer))
     with contextlib.suppress(Exception, _Finished), simulating(tracer):
         run.run(lambda: None, observer=lambda model: _observing(model, workload, seen))
     profile, unsafe = run.builder.profile, {}
@@ -94,9 +94,9 @@ def _buffer_versions(model: nn.Module) -> dict[str, tuple[torch.Tensor, int, int
     """
     buffers, saved = dict(model.named_buffers()), model.state_dict(keep_vars=True)
     return {
-        name: (buffer, private.storage_id(buffer), private.write_count(buffer))
+        name: (buffer, compat.storage_id(buffer), compat.write_count(buffer))
         for name, buffer in buffers.items()
-        if name in saved and private.has_storage(buffer)
+        if name in saved and compat.has_storage(buffer)
     }
 
 
@@ -117,7 +117,7 @@ def _means_in(node: Node) -> int:
     """Return how many mean losses this node adds up, or 0 if it has any other term."""
     sources = [source for source, _ in node.next_functions if source is not None]
     if node.name().startswith(_MEAN_LOSSES):
-        return int(private.is_unweighted_mean(node))
+        return int(compat.is_unweighted_mean(node))
     if node.name().startswith("Mean"):  # ctc_loss_impl in LossCTC.cpp divides, then takes the mean
         inner = [source for each in sources for source, _ in each.next_functions if source]
         return int(any("CtcLoss" in source.name() for source in inner))

@@ -24,7 +24,7 @@ from .._tracing.releases import installed_runtime
 from . import generation
 from .autocast import device_autocast
 from .cluster import fake_cluster
-from .context import SimulatedSite
+from .context import SimulatedBuildContext
 from .kernels import device_kernels
 from .other_code import noticing_other_code
 from .presence import cuda_present
@@ -109,7 +109,7 @@ def predict_batch(workload: Workload, device: Device, capacity: int, budget: int
 def profile(workload: Workload, device: Device) -> Result:
     """Build the model, and run nothing."""
     tracer = Tracer(device)
-    run = DryRun(workload, SimulatedSite(tracer))
+    run = DryRun(workload, SimulatedBuildContext(tracer))
     try:
         with simulating(tracer), tracer:
             if workload.lora:
@@ -162,7 +162,7 @@ def _traces_for(workload: Workload, device: Device, identity: str, defers: bool)
 
 def _trace(workload: Workload, device: Device, *, generous: bool, defers: bool = False) -> _Traced:
     tracer = Tracer(device, generous=generous, defers=defers)
-    run = DryRun(workload, SimulatedSite(tracer))
+    run = DryRun(workload, SimulatedBuildContext(tracer))
     ruled_out = cut_short = False
     try:
         with simulating(tracer, compiles=bool(workload.compile)), fake_cluster(workload):

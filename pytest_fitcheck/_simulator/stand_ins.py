@@ -14,7 +14,7 @@ import transformers
 import transformers.integrations.sdpa_attention
 import transformers.masking_utils
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._core.device import Device
 from .._core.errors import Undecidable
 from .._hardware.chips import chip_of
@@ -52,7 +52,7 @@ def _moves(tracer: Tracer) -> list[Patch]:
         if len(args) == 1 and not kwargs and isinstance(args[0], torch.dtype):
             return to(self, args[0])
         copy = kwargs.pop("copy", False)
-        device, dtype = private.parse_to(*args, **kwargs)
+        device, dtype = compat.parse_to(*args, **kwargs)
         if device is not None and (device.type != "cpu" or (tracer.on_cpu and self.is_meta)):
             device = _META
         options = {"memory_format": kwargs["memory_format"]} if "memory_format" in kwargs else {}
@@ -62,11 +62,11 @@ def _moves(tracer: Tracer) -> list[Patch]:
         return moved
 
     def read(self: torch.Tensor) -> torch.Tensor:
-        with private.outside_modes():
+        with compat.outside_modes():
             return tracer.values.demand(self) if self.is_meta else self
 
     def move_module(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        device, _ = private.parse_to(*args, **kwargs)
+        device, _ = compat.parse_to(*args, **kwargs)
         leaves = device is not None and device.type == "cpu" and not tracer.on_cpu
         if leaves and tracer.attribution.now()[0] != "load":
             raise Undecidable("the step moves a model to the CPU; use the device that it is on")
@@ -175,7 +175,7 @@ def _device_calls(tracer: Tracer) -> list[Patch]:
     # A CPU runs optimizers one tensor at a time, unless asked for a fused kernel.
     patches: list[Patch] = [
         (owner, name, lambda: ["meta"])
-        for owner, name in private.FOREACH_DEVICE_LISTS
+        for owner, name in compat.FOREACH_DEVICE_LISTS
         if not tracer.on_cpu or "fused" in name
     ]
     # A scaler adds no memory, and would skip steps on values that do not exist.
@@ -185,7 +185,7 @@ def _device_calls(tracer: Tracer) -> list[Patch]:
     if not tracer.on_cpu:
         return [
             *patches,
-            (*private.CUDA_INITIALISER, nothing),
+            (*compat.CUDA_INITIALISER, nothing),
             (torch.cuda, "synchronize", nothing),
             (torch.cuda, "reset_peak_memory_stats", nothing),
             (torch.cuda, "empty_cache", tracer.empty_cache),

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._allocator.trace import EMPTY_CACHE, REDUCTION, WORKSPACE
 from .._core.device import Device
 from .._core.errors import Undecidable
@@ -82,7 +82,7 @@ class Tracer(Tracker):
         self.allocate(0, EMPTY_CACHE)
 
     def holds(self, tensor: torch.Tensor) -> bool:
-        return (tensor.is_meta or self.on_cpu) and private.has_storage(tensor)
+        return (tensor.is_meta or self.on_cpu) and compat.has_storage(tensor)
 
     def forget(self, key: int) -> None:
         self.values.forget(key)
@@ -157,7 +157,7 @@ class Tracer(Tracker):
         if extra.note:
             self.note(extra.note)
         # Handles are per thread, and backward has a thread of its own.
-        thread = private.current_graph_task() >= 0
+        thread = compat.current_graph_task() >= 0
         if extra.blas and thread not in self._workspaces:
             self._workspaces.add(thread)
             self.scratch(0, WORKSPACE)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._core.errors import Undecidable
 from .._dryrun.diagnosis import BadIndex
 from .._tracing.guesses import MAX_GUESSES, calling_line, chosen_indices
@@ -55,7 +55,7 @@ class Values:
         """A real tensor with the values of ``tensor``, sharing what is stored for it."""
         if not tensor.is_meta:
             return tensor
-        storage = self._known.get(private.storage_id(tensor))
+        storage = self._known.get(compat.storage_id(tensor))
         if storage is None:
             return None
         view = torch.empty(0, dtype=tensor.dtype, device=_CPU)
@@ -64,7 +64,7 @@ class Values:
     def demand(self, tensor: torch.Tensor) -> torch.Tensor:
         """The values of a tensor that the program's course depends on."""
         known = self.peek(tensor)
-        key = private.storage_id(tensor)
+        key = compat.storage_id(tensor)
         if key in self._uniform:
             return torch.tensor(self._uniform[key], device=_CPU).expand(tensor.shape)
         if known is None or key in self._assumed:
@@ -86,7 +86,7 @@ class Values:
 
     def assign(self, tensor: torch.Tensor, values: torch.Tensor, *, assumed: bool = False) -> None:
         """Give a new meta tensor its values."""
-        key = private.storage_id(tensor)
+        key = compat.storage_id(tensor)
         size = tensor.untyped_storage().nbytes()
         self._known[key] = torch.zeros(size, dtype=torch.uint8, device=_CPU).untyped_storage()
         view = self.peek(tensor)
@@ -97,12 +97,12 @@ class Values:
 
     def assume_uniform(self, tensor: torch.Tensor, value: bool) -> None:
         """Unless it is known, take a boolean tensor of any size to be all true or all false."""
-        key = private.storage_id(tensor)
+        key = compat.storage_id(tensor)
         if key not in self._known:
             self._uniform[key] = value
 
     def is_assumed(self, tensors: list[torch.Tensor]) -> bool:
-        return any(private.storage_id(tensor) in self._assumed for tensor in tensors)
+        return any(compat.storage_id(tensor) in self._assumed for tensor in tensors)
 
     def follow(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """Compute the values of a small result, if those of the arguments are known."""
@@ -111,7 +111,7 @@ class Values:
             return
         inputs = tensors_in([*args, *kwargs.values()])
         if self._uniform and info.name in ("any", "all", "bitwise_not", "logical_not"):
-            uniform = self._uniform.get(private.storage_id(args[0]))
+            uniform = self._uniform.get(compat.storage_id(args[0]))
             if uniform is not None:
                 self.assume_uniform(result, uniform != info.name.endswith("not"))
         if info.name in _SHAPE_ONLY:
@@ -130,7 +130,7 @@ class Values:
         """Repeat an in-place operator on the known values, or else drop them."""
         if not (self._known or self._uniform):
             return
-        keys = [private.storage_id(tensor) for tensor in info.written_tensors(args, kwargs)]
+        keys = [compat.storage_id(tensor) for tensor in info.written_tensors(args, kwargs)]
         if not any(key in self._known or key in self._uniform for key in keys):
             return
         inputs = tensors_in([*args, *kwargs.values()])
@@ -160,7 +160,7 @@ class Values:
 
     def _all_known(self, tensors: list[torch.Tensor]) -> bool:
         known = self._known
-        return all(not t.is_meta or private.storage_id(t) in known for t in tensors)
+        return all(not t.is_meta or compat.storage_id(t) in known for t in tensors)
 
     def _like(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
         shape = tensor.shape if name.endswith("_like") else ()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._core.errors import InvalidInput, Undecidable
 from .._core.fields import QUANTIZED
 from .._core.workload import Workload, training
@@ -70,7 +70,7 @@ def make_batch(workload: Workload, spec: InputSpec | None, device: torch.device)
 def _to_device(batch: Any, device: torch.device) -> Any:
     if hasattr(batch, "data") and isinstance(batch.data, dict):  # a tokenizer's BatchEncoding
         batch = batch.data
-    return private.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch)
+    return compat.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch)
 
 
 class _Maker:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers import GenerationMixin
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._core.errors import InvalidInput
 from .._core.workload import Workload, training
 from .._models.libraries import require
@@ -106,7 +106,7 @@ def forward(model: nn.Module, batch: Any, **options: Any) -> Any:
 def loss_of(output: Any) -> torch.Tensor:
     """The output's own loss, or else the mean square of its first differentiable tensor."""
     own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    leaves = private.tree_leaves(output if own is None else own)
+    leaves = compat.tree_leaves(output if own is None else own)
     found = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
     if not found:
         raise InvalidInput("no output of the model has a gradient; give the mark a step function")

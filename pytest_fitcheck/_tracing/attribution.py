@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._allocator.trace import ACTIVATIONS, GRADIENTS, KV_CACHE, OPTIMIZER_STATE, TEMPORARIES
 from .operators import tensors_in
 
@@ -39,12 +39,12 @@ class Attribution:
 
     def now(self) -> tuple[str, str, str]:
         """The phase, the usual category of what is allocated in it, and the module."""
-        if private.current_graph_task() < 0:
+        if compat.current_graph_task() < 0:
             category = ACTIVATIONS if self._phase == "forward" else TEMPORARIES
             return self._phase, category, self._stack[-1] if self._stack else self._phase_owner()
         if self._stack:  # a checkpoint is recomputing
             return "backward", ACTIVATIONS, self._stack[-1]
-        index = bisect_right(self._node_numbers, private.running_node_number()) - 1
+        index = bisect_right(self._node_numbers, compat.running_node_number()) - 1
         return "backward", TEMPORARIES, self._node_modules[index]
 
     @contextlib.contextmanager
@@ -83,7 +83,7 @@ class Attribution:
     def _note_nodes(self) -> None:
         self._on_change()
         if torch.is_grad_enabled():
-            self._node_numbers.append(private.next_node_number())
+            self._node_numbers.append(compat.next_node_number())
             self._node_modules.append(self._stack[-1] if self._stack else "(step)")
 
     def _label_cache(self, cache: Any, depth: int = 6) -> None:

@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._allocator.trace import ACTIVATIONS, EMPTY_CACHE, TEMPORARIES, WEIGHTS, Allocation, Trace
 from .attribution import Attribution
 
@@ -36,12 +36,12 @@ class History:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        if private.record_allocations(self._backend, _MAX_EVENTS):
-            self._first = private.allocations_so_far(self._backend)
+        if compat.record_allocations(self._backend, _MAX_EVENTS):
+            self._first = compat.allocations_so_far(self._backend)
         try:
             yield
         finally:
-            private.record_allocations(self._backend, None)
+            compat.record_allocations(self._backend, None)
 
     @contextlib.contextmanager
     def running(self, model: nn.Module, *, modules: bool) -> Iterator[None]:
@@ -61,7 +61,7 @@ class History:
 
     def trace(self) -> Trace | None:
         """Return the run so far, or ``None`` if the allocator's history does not hold it all."""
-        events = [] if self._first is None else private.allocator_events(self._backend)
+        events = [] if self._first is None else compat.allocator_events(self._backend)
         if not 0 < len(events) < _MAX_EVENTS:
             return None
         trace, live, count, doing = Trace(), dict[int, Allocation](), 0, self._changes[0]
@@ -95,14 +95,14 @@ class History:
     def _count(self) -> int:
         if self._first is None:
             return 0
-        return private.allocations_so_far(self._backend) - self._first
+        return compat.allocations_so_far(self._backend) - self._first
 
     def _note_change(self) -> None:
         self._changes[self._count()] = self._attribution.now()
 
     def _label(self, tensor: torch.Tensor, category: str) -> None:
-        tensor = private.local_part(tensor)
-        if private.has_storage(tensor) and not private.shapes_only():
+        tensor = compat.local_part(tensor)
+        if compat.has_storage(tensor) and not compat.shapes_only():
             address = tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize
             self._labels[self._count()].append((address, category))
 

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._core.errors import Unsupported
 from .._core.native import built_once, compile_c, find_compiler
 
@@ -88,7 +88,7 @@ class CounterMeter:
             return lambda *args, **kwargs: (self.peak(), reset(*args, **kwargs))[1]
 
         with contextlib.ExitStack() as stack:
-            for owner, name in private.peak_resets(self._device_type):
+            for owner, name in compat.peak_resets(self._device_type):
                 stack.enter_context(
                     mock.patch.object(owner, name, reading_first(getattr(owner, name)))
                 )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 
 _META = torch.device("meta")
 _MEMO_LIMIT = 100_000
@@ -22,11 +22,11 @@ _UNDECLARED_VIEWS = {
 class OperatorInfo:
     """Facts about one operator overload, worked out once."""
 
-    def __init__(self, operator: private.Operator) -> None:
-        schema = private.schema(operator)
+    def __init__(self, operator: compat.Operator) -> None:
+        schema = compat.schema(operator)
         self.operator = operator
         self.name: str = schema.name.removeprefix("aten::")
-        self.decomposition = private.decomposition(operator)
+        self.decomposition = compat.decomposition(operator)
         self.written = [
             (index, argument.name)
             for index, argument in enumerate(schema.arguments)
@@ -49,10 +49,10 @@ class OperatorInfo:
         return tensors_in([args[i] if i < len(args) else kwargs.get(n) for i, n in self.written])
 
 
-_INFO: dict[private.Operator, OperatorInfo] = {}
+_INFO: dict[compat.Operator, OperatorInfo] = {}
 
 
-def info_of(operator: private.Operator) -> OperatorInfo:
+def info_of(operator: compat.Operator) -> OperatorInfo:
     info = _INFO.get(operator)
     if info is None:
         info = _INFO[operator] = OperatorInfo(operator)

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._allocator.trace import TEMPORARIES, TENSOR, WEIGHTS, Allocation, Trace
 from .attribution import Attribution
 from .operators import OperatorInfo, info_of, map_tensors, predicted_bytes, tensors_in
@@ -29,7 +29,7 @@ class _Storage(weakref.ref):  # type: ignore[type-arg]
     key: int
 
 
-class Tracker(private.DispatchMode):
+class Tracker(compat.DispatchMode):
     """Records a trace of the storages on one type of device. Views count once.
 
     It cannot see what a kernel allocates and frees within itself. With a ``limit``, it raises
@@ -53,7 +53,7 @@ class Tracker(private.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.passes_on:
-            if private.shapes_only() or not hasattr(func, "tags"):
+            if compat.shapes_only() or not hasattr(func, "tags"):
                 return func(*args, **(kwargs or {}))
             if any(hasattr(kind, "__tensor_flatten__") for kind in types):
                 return NotImplemented  # a DTensor comes back with its local operators
@@ -68,14 +68,14 @@ class Tracker(private.DispatchMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         result = self.execute(info, args, kwargs or {})
         if info.name in _OTHERWISE_IN_PLACE and self._accumulates(args, result):
-            old, new = (self._storages.get(private.storage_id(t)) for t in (args[0], result))
+            old, new = (self._storages.get(compat.storage_id(t)) for t in (args[0], result))
             self._reusable = (old, new) if old is not None and new is not None else None
         return result
 
     def execute(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an operator that may allocate, and follow what it made."""
         if self._limit is not None and not self._paused:
-            fresh = info.name not in _OTHERWISE_IN_PLACE or private.current_graph_task() < 0
+            fresh = info.name not in _OTHERWISE_IN_PLACE or compat.current_graph_task() < 0
             self.expect(predicted_bytes(info, args, kwargs) if fresh else 0)
         result = self.compute(info, args, kwargs)
         for tensor in tensors_in(result):
@@ -87,7 +87,7 @@ class Tracker(private.DispatchMode):
         return info.operator(*args, **kwargs)
 
     def holds(self, tensor: torch.Tensor) -> bool:
-        return tensor.device.type == self._device_type and private.has_storage(tensor)
+        return tensor.device.type == self._device_type and compat.has_storage(tensor)
 
     def expect(self, size: int) -> None:
         if self._limit is not None and self.live_bytes + size > self._limit:
@@ -97,7 +97,7 @@ class Tracker(private.DispatchMode):
     def follow(self, tensor: torch.Tensor) -> int:
         """Note a tensor's storage, charging it if it is new or has grown. Returns its id."""
         storage = tensor.untyped_storage()
-        key = private.storage_id(tensor)
+        key = compat.storage_id(tensor)
         known = self._storages.get(key)
         if known is None:
             known = self._storages[key] = _Storage(storage, self._released)
@@ -117,7 +117,7 @@ class Tracker(private.DispatchMode):
         def resized(storage: Any, size: int) -> Any:
             self.expect(size - storage.nbytes())
             resize(storage, size)
-            known = self._storages.get(private.id_of_storage(storage))
+            known = self._storages.get(compat.id_of_storage(storage))
             if known is not None and not self._paused:
                 if known.allocation is not None:
                     self.free(known.allocation)
@@ -134,14 +134,14 @@ class Tracker(private.DispatchMode):
 
     def discharge(self, tensor: torch.Tensor) -> None:
         """Strike the latest allocation from the trace, if it is this tensor's."""
-        known = self._storages.get(private.storage_id(tensor))
+        known = self._storages.get(compat.storage_id(tensor))
         if known and known.allocation and self.trace.events[-1] is known.allocation:
             self.live_bytes -= self.trace.events.pop().size
             known.allocation = None
 
     def label(self, tensor: torch.Tensor, category: str) -> None:
-        tensor = private.local_part(tensor)
-        known = self._storages.get(private.storage_id(tensor)) if self.holds(tensor) else None
+        tensor = compat.local_part(tensor)
+        known = self._storages.get(compat.storage_id(tensor)) if self.holds(tensor) else None
         if known is not None:
             known.category = category
             if known.allocation is not None:
@@ -210,10 +210,10 @@ class Tracker(private.DispatchMode):
     def _accumulates(self, args: Any, result: torch.Tensor) -> bool:
         old = args[0]
         return (
-            private.current_graph_task() >= 0
+            compat.current_graph_task() >= 0
             and not torch.is_grad_enabled()
             and (old.shape, old.dtype) == (result.shape, result.dtype)
-            and not private.is_view(old)
+            and not compat.is_view(old)
         )
 
     def _released(self, known: Any) -> None:

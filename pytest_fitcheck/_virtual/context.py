@@ -8,23 +8,23 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import nn
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._core.device import Device
 from .._core.result import VIRTUAL
-from .._models.context import Site
+from .._models.context import BuildContext
 from .._models.weightless import loading_no_weights
 from .._simulator.cluster import replicate_alone
 from .._tracing.operators import Layout, info_of, predicted_layout, tensors_in
 from .values import MAX_FLOAT_BYTES
 
 
-class VirtualSite(Site):
+class VirtualBuildContext(BuildContext):
     """Builds on the host and moves to the card, as a real load does."""
 
     engine = VIRTUAL
 
-    def staging(self) -> Site:
-        return VirtualSite(Device(kind="cpu", name="", total_bytes=None))
+    def staging(self) -> BuildContext:
+        return VirtualBuildContext(Device(kind="cpu", name="", total_bytes=None))
 
     @contextlib.contextmanager
     def host(self) -> Iterator[None]:
@@ -48,10 +48,10 @@ class VirtualSite(Site):
         """An outline is all that the card needs."""
 
     def fetch_uncounted(self, tensor: torch.Tensor) -> torch.Tensor:
-        return private.card_view(tensor, self.device)
+        return compat.card_view(tensor, self.device)
 
 
-class _UnwrittenWeights(private.DispatchMode):
+class _UnwrittenWeights(compat.DispatchMode):
     """Leaves large floating-point tensors on the CPU unwritten, so that they take no RAM.
 
     A virtual card would not keep their values anyway.
@@ -62,7 +62,7 @@ class _UnwrittenWeights(private.DispatchMode):
 
     def __torch_dispatch__(
         self,
-        func: private.Operator,
+        func: compat.Operator,
         types: Sequence[type],
         args: tuple[object, ...] = (),
         kwargs: Mapping[str, object] | None = None,
@@ -71,7 +71,7 @@ class _UnwrittenWeights(private.DispatchMode):
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # a DTensor comes back with its local operators
         device = options.get("device")
-        on_cpu = all(tensor.is_cpu and private.has_storage(tensor) for tensor in tensors_in(args))
+        on_cpu = all(tensor.is_cpu and compat.has_storage(tensor) for tensor in tensors_in(args))
         if on_cpu and not info.is_view and (device is None or str(device) == "cpu"):
             large = [tensor for tensor in tensors_in(args) if _is_large(tensor)]
             if info.in_place and large and large[0] is args[0]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._allocator.runtime import NCCL_NOTE
 from .._core.device import VIRTUAL_GPU_VARIABLE, Device
 from .._core.result import Outcome, Result
@@ -24,7 +24,7 @@ from .._models.flash import flash_attention_by
 from .._simulator.cluster import fake_group
 from .._tracing.guesses import OBJECTIONS, assumption_note, undecided
 from . import kernels, runtime, values
-from .context import VirtualSite
+from .context import VirtualBuildContext
 from .findings import Findings, listed, read_findings
 
 # benchmarks/scripts.py gives these figures.
@@ -113,7 +113,7 @@ def _run(workload: Workload, counters: Counters, *, generous: bool) -> _Run:
     def with_unknown_weights(model: nn.Module) -> Iterator[None]:
         """The test will have other weights, so nothing may be concluded from these."""
         for parameter in model.parameters():
-            values.set_state(private.local_part(parameter), runtime.UNKNOWN)
+            values.set_state(compat.local_part(parameter), runtime.UNKNOWN)
         try:
             yield
         except OBJECTIONS:
@@ -121,8 +121,8 @@ def _run(workload: Workload, counters: Counters, *, generous: bool) -> _Run:
             raise
 
     with flash_attention_by(_torchs_flash, notes.append), fake_group(workload):
-        site = VirtualSite(counters.device)
-        result = counted(workload, site, counters, with_unknown_weights)
+        context = VirtualBuildContext(counters.device)
+        result = counted(workload, context, counters, with_unknown_weights)
     findings = read_findings(folder, start)
     if findings.lacking and result.outcome is not Outcome.OK:
         message = f"the virtual GPU lacks {listed(findings.lacking)}"

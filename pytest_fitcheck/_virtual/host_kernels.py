@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._tracing.operators import OperatorInfo, map_tensors, tensors_in
 from .values import on_host
 
@@ -72,7 +72,7 @@ def _attention(
 ) -> Tensor:
     if is_causal and query.shape[-2] != key.shape[-2]:
         raise NotImplementedError("kernels differ in the corner that such a mask starts from")
-    result: Tensor = private.math_attention(
+    result: Tensor = compat.math_attention(
         query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=True
     )[0]
     return result

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._tracing.operators import info_of, tensors_in
 from . import host_kernels, runtime, values
 from .assumptions import HAS_ASSUMPTION, MAY_ASSERT, assume_result, would_assert
@@ -39,28 +39,28 @@ _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: t
 @functools.cache
 def install() -> None:
     """Wrap every CUDA kernel of ATen. torch calls this as it is imported on virtual cards."""
-    _wrap_kernels([each for each in private.cuda_operators() if each.namespace == "aten"])
+    _wrap_kernels([each for each in compat.cuda_operators() if each.namespace == "aten"])
     load: Callable[[str], None] = torch.ops.load_library
 
     def load_and_wrap(path: str) -> None:
         """An extension, such as torchvision, often has a CPU kernel for each of its operators."""
-        known = set(private.cuda_operators())
+        known = set(compat.cuda_operators())
         load(path)
-        _wrap_kernels([each for each in private.cuda_operators() if each not in known])
+        _wrap_kernels([each for each in compat.cuda_operators() if each not in known])
 
     vars(torch.ops)["load_library"] = load_and_wrap
-    owner, name = private.INDUCTOR_ALLOCATOR
+    owner, name = compat.INDUCTOR_ALLOCATOR
     allocate = getattr(owner, name)
     setattr(owner, name, lambda *args: _unwritten(allocate(*args)))
-    private.hide_from_dynamo(getattr(owner, name))
+    compat.hide_from_dynamo(getattr(owner, name))
 
 
-def _wrap_kernels(operators: list[private.Operator]) -> None:
+def _wrap_kernels(operators: list[compat.Operator]) -> None:
     for operator in operators:
-        private.override_cuda_kernel(operator, functools.partial(_wrap, operator))
+        compat.override_cuda_kernel(operator, functools.partial(_wrap, operator))
 
 
-def _wrap(operator: private.Operator, kernel: Callable[..., object]) -> Callable[..., object]:
+def _wrap(operator: compat.Operator, kernel: Callable[..., object]) -> Callable[..., object]:
     if operator in (torch.ops.aten.pow.Scalar, torch.ops.aten.pow.Scalar_out):
         kernel = _power_of_number
     follower: _Follower | None = None  # most operators are never called
@@ -68,10 +68,10 @@ def _wrap(operator: private.Operator, kernel: Callable[..., object]) -> Callable
     def run(keys: object, *args: object, **kwargs: object) -> object:
         nonlocal follower
         follower = follower or _Follower(operator, kernel)
-        with private.without_torch_function():
+        with compat.without_torch_function():
             return follower.run(keys, args, kwargs)
 
-    private.hide_from_dynamo(run)
+    compat.hide_from_dynamo(run)
     return run
 
 
@@ -88,8 +88,8 @@ def _power_of_number(
 class _Follower:
     """Runs one operator's kernel, and then settles what its results hold."""
 
-    def __init__(self, operator: private.Operator, kernel: Callable[..., object]) -> None:
-        schema, info = private.schema(operator), info_of(operator)
+    def __init__(self, operator: compat.Operator, kernel: Callable[..., object]) -> None:
+        schema, info = compat.schema(operator), info_of(operator)
         self._info, self._name, self._kernel = info, info.name, kernel
         self._names = [argument.name for argument in schema.arguments]
         self._tensor_positions = [
@@ -133,7 +133,7 @@ class _Follower:
         for index in self._tensor_positions:
             number = args[index] if index < len(args) else None
             if isinstance(number, int | float | complex):
-                with private.below_autograd():
+                with compat.below_autograd():
                     dtype = torch.result_type(tensors_in(args)[0], number)
                     exact = torch.tensor(number, dtype=_NUMBERS[type(number)], device="cpu")
                     args = (*args[:index], exact.to(dtype), *args[index + 1 :])
@@ -152,7 +152,7 @@ class _Follower:
 
     def _read(self, keys: object, args: _Arguments, kwargs: _Keywords) -> object:
         """Run an operator that hands its last tensor's values to the program."""
-        with private.below_autograd():
+        with compat.below_autograd():
             values.demand(tensors_in(args)[-1])
         return self._launch_computed(keys, args, kwargs)
 
@@ -175,7 +175,7 @@ class _Follower:
         if self._name == "unique_consecutive" and len(args) > 3:
             dim = args[3] or 0
         assert isinstance(dim, int)
-        with private.below_autograd():
+        with compat.below_autograd():
             guess, expected = values.demand(source), None
             state = values.state_of(source)
             if state >= ASSUMED:
@@ -191,7 +191,7 @@ class _Follower:
             result = self._launch_computed(keys, args, kwargs)
         finally:
             thread.flags.count_to_read = outer
-        with private.below_autograd():
+        with compat.below_autograd():
             _store(tensors_in(result), expected or [], state)
         return result
 
@@ -211,7 +211,7 @@ class _Follower:
         state = min(states, default=runtime.REAL)
         asserts = False
         if self._may_assert:
-            with private.below_autograd():
+            with compat.below_autograd():
                 asserts = would_assert(self._name.removesuffix("_"), args)
         if state >= ASSUMED and not asserts and all(map(values.is_small, [*read, *written])):
             return self._launch_and_compute(keys, args, kwargs, written, state)
@@ -224,7 +224,7 @@ class _Follower:
         if self._flags or (
             self._name in HAS_ASSUMPTION and outputs and _may_assume(outputs, states)
         ):
-            with private.below_autograd():
+            with compat.below_autograd():
                 self._assume(args, kwargs, result, outputs, states)
         if asserts:
             runtime.device_assert()
@@ -251,7 +251,7 @@ class _Follower:
         result = self._launch_computed(keys, args, kwargs)
         made = [t for t in tensors_in(result) if not any(t is other for other in written)]
         dense = all(tensor.is_cpu or values.is_dense_on_card(tensor) for tensor in made)
-        with private.below_autograd():
+        with compat.below_autograd():
             expected = None
             if dense and all(map(values.is_small, [*made, *written])):
                 for tensor, address, content in saved:
@@ -275,7 +275,7 @@ class _Follower:
 
     def _compute(self, args: _Arguments, kwargs: _Keywords) -> object:
         """Return the CPU's result, or ``None`` if it has no such kernel or refuses the values."""
-        exact = args if private.takes_numbers(self._info.operator) else self._with_tensors(args)
+        exact = args if compat.takes_numbers(self._info.operator) else self._with_tensors(args)
         try:
             result = host_kernels.compute(self._info, exact, kwargs)
         except _CPU_ERRORS:

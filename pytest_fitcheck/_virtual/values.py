@@ -7,7 +7,7 @@ from collections import Counter
 
 import torch
 
-from .. import _torch_compat as private
+from .. import _torch_compat as compat
 from .._core.errors import Undecidable
 from .._tracing.guesses import MAX_GUESSES, calling_line
 from . import runtime
@@ -83,7 +83,7 @@ def set_state(tensor: torch.Tensor, state: int, before: int = UNKNOWN) -> None:
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
     """Return a CPU tensor over the same bytes."""
-    return private.host_view(tensor, span(tensor)) if tensor.is_cuda else tensor
+    return compat.host_view(tensor, span(tensor)) if tensor.is_cuda else tensor
 
 
 def assume(tensor: torch.Tensor, value: int) -> None:

@@ -118,7 +118,7 @@ def test_a_tests_own_reset_of_the_counters_works_and_hides_nothing(monkeypatch):
         max_memory_allocated=lambda index: state.peak,
         reset_peak_memory_stats=lambda index: native.reset(index),
     )
-    monkeypatch.setattr(meters.private, "peak_resets", lambda kind: [(native, "reset")])
+    monkeypatch.setattr(meters.compat, "peak_resets", lambda kind: [(native, "reset")])
     meter = meters.CounterMeter(cuda, "cuda", context_bytes=5)
     with meter.running():
         meter.restart()

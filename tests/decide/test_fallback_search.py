@@ -13,7 +13,7 @@ from pytest_fitcheck._core.result import Memory, ModelProfile, Outcome, Result
 from pytest_fitcheck._core.workload import changes
 from pytest_fitcheck._decide.decide import decide
 from pytest_fitcheck._decide.fallback_search import Limits
-from pytest_fitcheck._decide.permissions import Permissions, leave_for
+from pytest_fitcheck._decide.permissions import Permissions, permissions_needed
 
 MODEL = ModelProfile(
     model_type="made-up", task="causal-lm", modality="text", precision="fp32", total_parameters=1,
@@ -93,7 +93,7 @@ def test_the_ladders_promises(workload, bench, heal, limit):
     named = {"safe": safe if workload.mode == "train" else set(), True: HEALABLE, False: ()}
     allowed = heal if isinstance(heal, set) else named[heal]
     for tried in bench.probed:
-        assert set(leave_for(changes(workload, tried))) <= set(allowed)
+        assert set(permissions_needed(changes(workload, tried))) <= set(allowed)
         assert tried.batch_size * tried.grad_accum == workload.batch_size * workload.grad_accum
 
     if decision.verdict == "healed":

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from pytest_fitcheck import _torch_compat as private
+from pytest_fitcheck import _torch_compat as compat
 from pytest_fitcheck._core.device import VIRTUAL_GPU_VARIABLE, on_virtual_cards
 from pytest_fitcheck._core.units import MIB
 
@@ -149,9 +149,9 @@ TRAINING = """
 import itertools
 import torch
 from torch import nn
-from pytest_fitcheck import _torch_compat as private
+from pytest_fitcheck import _torch_compat as compat
 
-private.record_allocations(torch.cuda, 100_000)
+compat.record_allocations(torch.cuda, 100_000)
 for width in (16, 1024):
     layers = [nn.TransformerEncoderLayer(width, 2, width, batch_first=True) for _ in range(2)]
     model = nn.Sequential(nn.Embedding(50, width), *layers).cuda()
@@ -161,11 +161,11 @@ for width in (16, 1024):
             output = model(torch.randint(50, (4, 96), device="cuda"))
         (output.square().mean() + output.gather(2, output.argmax(2, True)).sum()).backward()
         optimizer.step()
-events = [(action, size) for action, _, size, _ in private.allocator_events(torch.cuda)]
+events = [(action, size) for action, _, size, _ in compat.allocator_events(torch.cuda)]
 # Tensors that are freed together, with no allocation between them, may go in any order.
 for freed, run in itertools.groupby(events, lambda event: event[0].startswith("free")):
     print(sorted(run) if freed else list(run))
-print(private.allocations_so_far(torch.cuda))
+print(compat.allocations_so_far(torch.cuda))
 """
 
 
@@ -299,17 +299,17 @@ def test_the_private_interfaces_that_need_a_card():
             calls.append(source.shape)
             return kernel(keys, source)
 
-        private.hide_from_dynamo(run)
+        compat.hide_from_dynamo(run)
         return run
 
-    private.override_cuda_kernel(torch.ops.aten.erfc.default, wrap)
+    compat.override_cuda_kernel(torch.ops.aten.erfc.default, wrap)
     torch.ones(3, device="cuda").erfc()
     assert calls == [(3,)]
-    private.once_cuda_starts(lambda: calls.append(private.exchange_card(1)))
-    assert (calls[-1], private.exchange_card(0)) == (0, 1)
-    private.drop_blas_workspaces(torch.cuda)
+    compat.once_cuda_starts(lambda: calls.append(compat.exchange_card(1)))
+    assert (calls[-1], compat.exchange_card(0)) == (0, 1)
+    compat.drop_blas_workspaces(torch.cuda)
     before = torch.cuda.memory_allocated()
     functional.linear(*torch.ones(2, 4, 4, device="cuda"))
     assert torch.cuda.memory_allocated() > before
-    private.drop_blas_workspaces(torch.cuda)
+    compat.drop_blas_workspaces(torch.cuda)
     assert torch.cuda.memory_allocated() == before

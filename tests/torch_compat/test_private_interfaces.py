@@ -10,16 +10,16 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from pytest_fitcheck import _torch_compat as private
+from pytest_fitcheck import _torch_compat as compat
 
 aten = torch.ops.aten
-HOME = Path(private.__file__).parent
+HOME = Path(compat.__file__).parent
 
 
 def test_every_private_interface_is_named_in_a_test():
     files = [Path(__file__), Path(__file__).parent.parent / "gpu" / "test_virtual_cards.py"]
-    guarded = set(re.findall(r"private\.(\w+)", "".join(path.read_text() for path in files)))
-    assert set(private.__all__) - guarded == set()
+    guarded = set(re.findall(r"compat\.(\w+)", "".join(path.read_text() for path in files)))
+    assert set(compat.__all__) - guarded == set()
 
 
 def test_no_other_module_reaches_into_torch():
@@ -37,20 +37,20 @@ def test_no_other_module_reaches_into_torch():
 
 def test_storages_views_and_schemas():
     base = torch.zeros(4)
-    assert private.storage_id(base[1:]) == private.storage_id(base) != private.storage_id(base + 1)
-    assert (private.is_view(base[1:]), private.is_view(base)) == (True, False)
-    assert private.id_of_storage(base.untyped_storage()) == private.storage_id(base)
-    assert private.has_storage(base)
-    assert not private.has_storage(base.to_sparse())
-    assert torch.vmap(lambda row: row + private.has_storage(row))(base).sum() == 0
-    assert private.schema(aten.add_.Tensor).arguments[0].alias_info.is_write
-    assert private.parse_to("cuda:1", torch.half) == (torch.device("cuda:1"), torch.half)
-    assert private.tree_leaves(private.tree_map_only(int, str, {"a": [1, 2.0]})) == ["1", 2.0]
+    assert compat.storage_id(base[1:]) == compat.storage_id(base) != compat.storage_id(base + 1)
+    assert (compat.is_view(base[1:]), compat.is_view(base)) == (True, False)
+    assert compat.id_of_storage(base.untyped_storage()) == compat.storage_id(base)
+    assert compat.has_storage(base)
+    assert not compat.has_storage(base.to_sparse())
+    assert torch.vmap(lambda row: row + compat.has_storage(row))(base).sum() == 0
+    assert compat.schema(aten.add_.Tensor).arguments[0].alias_info.is_write
+    assert compat.parse_to("cuda:1", torch.half) == (torch.device("cuda:1"), torch.half)
+    assert compat.tree_leaves(compat.tree_map_only(int, str, {"a": [1, 2.0]})) == ["1", 2.0]
 
 
 def test_writes_are_counted_and_a_losss_node_tells_its_reduction():
     tensor = torch.zeros(1, 2)
-    assert (private.write_count(tensor), private.write_count(tensor.add_(1))) == (0, 1)
+    assert (compat.write_count(tensor), compat.write_count(tensor.add_(1))) == (0, 1)
     scores, labels = tensor.requires_grad_(), torch.tensor([0])
     for options, expected in [
         ({}, True),
@@ -58,20 +58,20 @@ def test_writes_are_counted_and_a_losss_node_tells_its_reduction():
         ({"weight": torch.ones(2)}, False),
     ]:
         loss = torch.nn.functional.cross_entropy(scores, labels, **options)
-        assert private.is_unweighted_mean(loss.grad_fn) == expected
+        assert compat.is_unweighted_mean(loss.grad_fn) == expected
 
 
 def test_autograd_says_which_node_is_running():
     seen = []
     source = torch.ones(1, requires_grad=True)
-    number = private.next_node_number()
+    number = compat.next_node_number()
     result = source * 2
     result.grad_fn.register_prehook(
-        lambda _: seen.append((private.running_node_number(), private.current_graph_task() >= 0))
+        lambda _: seen.append((compat.running_node_number(), compat.current_graph_task() >= 0))
     )
     result.backward()
     assert seen == [(number, True)]
-    assert (private.running_node_number(), private.current_graph_task()) == (-1, -1)
+    assert (compat.running_node_number(), compat.current_graph_task()) == (-1, -1)
 
 
 def test_a_spare_key_is_active_in_recomputation_and_inference_mode():
@@ -79,50 +79,50 @@ def test_a_spare_key_is_active_in_recomputation_and_inference_mode():
 
     def kernel(keys, *args):
         calls.append(1)
-        return private.pass_on(aten.sin.default, private.KERNEL_KEY, keys, *args)
+        return compat.pass_on(aten.sin.default, compat.KERNEL_KEY, keys, *args)
 
     source = torch.ones(1, requires_grad=True)
-    kernels = private.kernels_at(private.KERNEL_KEY, {aten.sin.default: kernel})
-    with kernels, private.key_active(private.KERNEL_KEY):
+    kernels = compat.kernels_at(compat.KERNEL_KEY, {aten.sin.default: kernel})
+    with kernels, compat.key_active(compat.KERNEL_KEY):
         checkpoint(lambda x: x.sin().exp(), source, use_reentrant=False).backward()
         with torch.inference_mode():
             source.sin()
-        with private.key_excluded(private.KERNEL_KEY):
+        with compat.key_excluded(compat.KERNEL_KEY):
             source.sin()
     source.sin()
     assert len(calls) == 3
 
 
 def test_the_dispatcher_describes_its_operators():
-    assert private.decomposition(aten.linear.default)(torch.ones(2), torch.ones(3, 2)).sum() == 6
-    assert private.decomposition(aten.mm.default) is None
-    assert aten.softmax.int in private.operators_with_kernel("AutocastCUDA")
-    assert {0, 1, 2} <= set(private.sdpa_priority())
+    assert compat.decomposition(aten.linear.default)(torch.ones(2), torch.ones(3, 2)).sum() == 6
+    assert compat.decomposition(aten.mm.default) is None
+    assert aten.softmax.int in compat.operators_with_kernel("AutocastCUDA")
+    assert {0, 1, 2} <= set(compat.sdpa_priority())
 
 
 def test_modes_can_be_bypassed():
     seen = []
 
-    class Mode(private.DispatchMode):
-        def __torch_dispatch__(self, func: private.Operator, types, args=(), kwargs=None):
+    class Mode(compat.DispatchMode):
+        def __torch_dispatch__(self, func: compat.Operator, types, args=(), kwargs=None):
             seen.append(func)
             return func(*args, **(kwargs or {}))
 
     source = torch.ones(1)
     with Mode():
         source.sin()
-        with private.outside_modes():
+        with compat.outside_modes():
             source.cos()
     assert seen == [aten.sin.default]
 
 
 def test_both_spare_keys_can_be_switched():
     seen = []
-    with private.kernels_at(
-        private.AUTOCAST_KEY, {aten.cos.default: lambda *a: seen.append(1) or a[1]}
+    with compat.kernels_at(
+        compat.AUTOCAST_KEY, {aten.cos.default: lambda *a: seen.append(1) or a[1]}
     ):
         for active in (True, False):
-            private.set_key(private.AUTOCAST_KEY, active)
+            compat.set_key(compat.AUTOCAST_KEY, active)
             torch.ones(1).cos()
     assert seen == [1]
 
@@ -130,24 +130,24 @@ def test_both_spare_keys_can_be_switched():
 def test_the_kernels_that_devices_choose_run_on_meta():
     heads = [torch.empty(1, 2, 8, 16, dtype=torch.half, device="meta")] * 3
     results = [
-        private.math_attention(*heads),
-        private.cpu_flash_attention(*heads),
-        private.flash_attention(*heads),
-        private.efficient_attention(*heads, None, True),
+        compat.math_attention(*heads),
+        compat.cpu_flash_attention(*heads),
+        compat.flash_attention(*heads),
+        compat.efficient_attention(*heads, None, True),
     ]
     assert {result[0].shape for result in results} == {heads[0].shape}
-    for kernel in (private.softmax_kernel, private.log_softmax_kernel):
+    for kernel in (compat.softmax_kernel, compat.log_softmax_kernel):
         assert kernel(heads[0], -1, True).dtype == torch.float32
 
 
 def test_what_sharding_relies_on():
-    assert all(hasattr(owner, name) for owner, name, _ in private.meta_sharding_patches())
-    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=private.fake_store())
+    assert all(hasattr(owner, name) for owner, name, _ in compat.meta_sharding_patches())
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=compat.fake_store())
     try:
         from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
         whole = distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)])
-        assert (private.local_part(whole).shape, private.has_storage(whole)) == ((2,), False)
+        assert (compat.local_part(whole).shape, compat.has_storage(whole)) == ((2,), False)
     finally:
         torch.distributed.destroy_process_group()
 
@@ -161,12 +161,12 @@ def dynamo():
 
 def test_a_compiled_module_is_told_apart_and_its_calls_are_seen(dynamo):
     layer, in_place, calls = torch.nn.ReLU(), torch.nn.ReLU(), []
-    wrapped = torch.compile(layer, backend=private.backend("aot_eager"))
+    wrapped = torch.compile(layer, backend=compat.backend("aot_eager"))
     in_place.compile(backend="eager")
-    assert [private.is_compiled(m) for m in (wrapped, in_place, layer)] == [True, True, False]
-    assert private.uncompiled(wrapped) is layer
+    assert [compat.is_compiled(m) for m in (wrapped, in_place, layer)] == [True, True, False]
+    assert compat.uncompiled(wrapped) is layer
     for module in (wrapped, in_place):
-        private.before_compiled_call(module, lambda args, kwargs: calls.append(len(args)))
+        compat.before_compiled_call(module, lambda args, kwargs: calls.append(len(args)))
         module(torch.ones(1))
     assert calls == [1, 1]
 
@@ -179,38 +179,38 @@ def test_graph_breaks_are_logged_and_recognised(dynamo):
     handler.emit = lambda record: messages.append(record.getMessage())
     with pytest.raises(RuntimeError) as caught:
         torch.compile(branches, backend="eager", fullgraph=True)(torch.ones(1))
-    assert private.is_graph_break(caught.value)
-    with private.graph_breaks_to(handler):
+    assert compat.is_graph_break(caught.value)
+    with compat.graph_breaks_to(handler):
         torch.compile(branches, backend="eager")(torch.ones(1))
     assert "Graph Break Reason:" in messages[0]
 
 
 def test_a_backend_can_read_the_guards_on_a_dynamic_length(dynamo):
-    guards: list[private.LengthGuard] = []
+    guards: list[compat.LengthGuard] = []
 
     def backend(graph, inputs):
-        guards.extend(private.length_guards())
+        guards.extend(compat.length_guards())
         return graph
 
     source = torch.ones(32)
-    private.mark_dynamic(source, 0)
+    compat.mark_dynamic(source, 0)
     torch.compile(lambda x: x + 1 if len(x) > 16 else x, backend=backend)(source)
     assert [(guard.text, guard.first_failure(range(32, 1, -1))) for guard in guards] == [
         ("length > 16", 16)
     ]
 
 
-@pytest.mark.parametrize("base", [private.DispatchMode])
+@pytest.mark.parametrize("base", [compat.DispatchMode])
 def test_code_still_compiles_under_a_mode(dynamo, base):
     seen, graphs = [], []
 
     class Mode(base):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            seen.append((func, private.shapes_only()))
+            seen.append((func, compat.shapes_only()))
             return func(*args, **(kwargs or {}))
 
     mode, source = Mode(), torch.ones(1)
-    private.never_compiled(mode)
+    compat.never_compiled(mode)
     with mode:
         torch.compile(lambda x: x.sin(), backend=lambda g, _: graphs.append(g) or g)(source)
     assert (len(graphs), seen[-1]) == (1, (aten.sin.default, False))
@@ -218,36 +218,36 @@ def test_code_still_compiles_under_a_mode(dynamo, base):
 
 def test_fake_mode_is_noticed_and_takes_meta_literals():
     literal = torch.tensor([1.0], device="meta")
-    with torch._subclasses.FakeTensorMode(), private.meta_literals():
-        assert (private.shapes_only(), (literal + 1).shape) == (True, (1,))
+    with torch._subclasses.FakeTensorMode(), compat.meta_literals():
+        assert (compat.shapes_only(), (literal + 1).shape) == (True, (1,))
 
 
 def test_inductor_allocates_through_the_function_that_is_replaced():
     from torch._inductor.codegen import wrapper
 
     assert "._empty_strided_cpu" in Path(wrapper.__file__).read_text()
-    with private.visible_allocations():
+    with compat.visible_allocations():
         assert torch._C._dynamo.guards._empty_strided_cpu([2], [1], torch.half).nbytes == 4
 
 
 def test_the_patched_functions_exist():
-    assert all("cuda" in getattr(owner, name)() for owner, name in private.FOREACH_DEVICE_LISTS)
-    assert callable(getattr(*private.CUDA_INITIALISER))
+    assert all("cuda" in getattr(owner, name)() for owner, name in compat.FOREACH_DEVICE_LISTS)
+    assert callable(getattr(*compat.CUDA_INITIALISER))
     assert "_cuda_resetPeakMemoryStats" in inspect.getsource(torch.cuda.reset_peak_memory_stats)
-    resets = [name for _, name in private.peak_resets("cuda")]
+    resets = [name for _, name in compat.peak_resets("cuda")]
     assert ("_cuda_resetPeakMemoryStats" in resets) is bool(torch.version.cuda)
 
 
 def test_what_the_virtual_gpu_relies_on_in_any_build():
     """gpu/test_virtual_cards.py guards those that need a card."""
-    assert aten.copy_.default in private.cuda_operators()
-    assert private.takes_numbers(aten.add.Tensor)
-    assert not private.takes_numbers(aten.mm.default)
-    assert callable(getattr(*private.INDUCTOR_ALLOCATOR))
+    assert aten.copy_.default in compat.cuda_operators()
+    assert compat.takes_numbers(aten.add.Tensor)
+    assert not compat.takes_numbers(aten.mm.default)
+    assert callable(getattr(*compat.INDUCTOR_ALLOCATOR))
     source = torch.arange(6.0).view(2, 3).t().requires_grad_()
-    with private.below_autograd(), private.without_torch_function():
+    with compat.below_autograd(), compat.without_torch_function():
         assert not (source * 2).requires_grad
-    assert private.host_view(source, source.nbytes).equal(source)
-    assert private.card_view(source, torch.device("cpu")).equal(source)
-    with private.cuda_names_present():
+    assert compat.host_view(source, source.nbytes).equal(source)
+    assert compat.card_view(source, torch.device("cpu")).equal(source)
+    with compat.cuda_names_present():
         assert hasattr(torch._C, "_cuda_getCurrentRawStream")

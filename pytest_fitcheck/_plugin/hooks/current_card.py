@@ -9,7 +9,7 @@ import pytest
 
 from ..._core.device import Device
 from ..after_import import when_torch_is_imported
-from ..state import CARD, RULING
+from ..state import CARD, DECISION
 
 
 class CurrentCardHooks:
@@ -19,8 +19,8 @@ class CurrentCardHooks:
         self._undo = contextlib.ExitStack()
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        ruling = item.stash.get(RULING, None)
-        card = item.stash.get(CARD, ruling.devices[0] if ruling and ruling.devices else None)
+        decision = item.stash.get(DECISION, None)
+        card = item.stash.get(CARD, decision.devices[0] if decision and decision.devices else None)
         if card and card.index is not None:
             self._undo.enter_context(when_torch_is_imported(lambda: self._switch_to(card)))
 

@@ -17,12 +17,12 @@ from ..._core.errors import one_line
 from ..._core.result import metered_source, origin
 from ..._core.units import format_size
 from ..._hardware import nvml
-from ..state import PEAK, RULING, halt, record_of
+from ..state import DECISION, PEAK, halt, record_of
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-class Containment:
+class FailureCleanupHooks:
     """It touches torch only if a test has imported it."""
 
     def __init__(self, holders: Callable[[], list[str]]) -> None:
@@ -56,8 +56,8 @@ class Containment:
         return report
 
     def _explain(self, item: pytest.Item) -> str:
-        ruling = item.stash.get(RULING, None)
-        case, predicted = ruling and ruling.here, "nothing"
+        decision = item.stash.get(DECISION, None)
+        case, predicted = decision and decision.here, "nothing"
         if case and case.required_bytes is not None:
             source = origin(case.required_source or case.source, case.engine)
             predicted = f"{format_size(case.required_bytes)} ({source})"

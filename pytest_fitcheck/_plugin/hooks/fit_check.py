@@ -11,41 +11,41 @@ import pytest
 from ..._checker import Checker
 from ..._core.decision import SKIPS, Decision, Verdict
 from ..._core.errors import WaitExpired
-from ..._core.workload import spell, training
+from ..._core.workload import format_fields, training
 from ..._fit import ASSIGNED, fields_read
-from ..item_decision import Ruling, rule_on
+from ..item_decision import ItemDecision, decide_item
 from ..marker import pass_to_arguments, variant, wide_fields
 from ..settings import Settings
-from ..state import FIT, HALT, RULING, halt, record_of
+from ..state import DECISION, FIT, HALT, halt, record_of
 from .neighbours import clock_stopped
 
 
-class Gatekeeper:
+class FitCheckHooks:
     def __init__(self, settings: Settings, checker: Checker) -> None:
         self._settings = settings
         self._checker = checker
-        self._ruling: Ruling | None = None
+        self._decision: ItemDecision | None = None
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         """This runs after skip marks and before any fixture."""
         marked = item.get_closest_marker("fits") is not None
         if (marked or self._settings.plan) and (why := _unittest_skip(item)) is not None:
             halt(item, pytest.skip.Exception(why))  # or setUpClass would run unchecked
-        if RULING not in item.stash:  # a rerun keeps its ruling, and its healed arguments
-            item.stash[RULING] = self._rule(item) if marked else None
-        ruling = self._ruling = item.stash[RULING]
-        reason = f"fitcheck: {ruling.deciding.reason}" if ruling else ""
-        if ruling and ruling.deciding.verdict is Verdict.INVALID:
+        if DECISION not in item.stash:  # a rerun keeps its ruling, and its healed arguments
+            item.stash[DECISION] = self._decide(item) if marked else None
+        decision = self._decision = item.stash[DECISION]
+        reason = f"fitcheck: {decision.deciding.reason}" if decision else ""
+        if decision and decision.deciding.verdict is Verdict.INVALID:
             halt(item, pytest.fail.Exception(reason, pytrace=False))
         if self._settings.plan:
             halt(item, pytest.skip.Exception("fitcheck: planned, not run"), "planned")
-        if ruling and ruling.deciding.verdict in SKIPS:
+        if decision and decision.deciding.verdict in SKIPS:
             halt(item, pytest.skip.Exception(reason))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self) -> Generator[None, Any, Any]:
         """Wide fixtures load onto the device of the test that first needs them."""
-        token = ASSIGNED.set(self._ruling.devices if self._ruling else ())
+        token = ASSIGNED.set(self._decision.devices if self._decision else ())
         try:
             return (yield)
         finally:
@@ -59,19 +59,19 @@ class Gatekeeper:
         if HALT in item.stash:
             _restate(item, report, *item.stash[HALT])
             del item.stash[HALT]
-        ruling = item.stash.get(RULING, None)
-        if ruling and call.when == "setup":
+        decision = item.stash.get(DECISION, None)
+        if decision and call.when == "setup":
             record_of(report).update(
-                cases=[self._describe(case, ruling) for case in ruling.cases],
-                verdict=str(ruling.deciding.verdict),
-                variant=variant(item, ruling.marking),
+                cases=[self._describe(case, decision) for case in decision.cases],
+                verdict=str(decision.deciding.verdict),
+                variant=variant(item, decision.marks),
             )
-        if ruling and call.when == "call":
-            record_of(report)["healed"] = bool(ruling.changes)
-            if report.passed and (missed := _unread(item, ruling)):
+        if decision and call.when == "call":
+            record_of(report)["healed"] = bool(decision.changes)
+            if report.passed and (missed := _unread(item, decision)):
                 warning = f"the fallback did not reach the test: it never read {missed}"
                 record_of(report)["warning"] = warning
-            case = ruling.deciding
+            case = decision.deciding
             if report.failed and (case.verdict is not Verdict.FITS or case.nonfinite):
                 report.sections.append(("fitcheck", f"{case.verdict}: {case.reason}"))
         return report
@@ -84,32 +84,32 @@ class Gatekeeper:
             return "passed", "H", ("HEALED", {"cyan": True})
         return None
 
-    def _rule(self, item: pytest.Item) -> Ruling:
+    def _decide(self, item: pytest.Item) -> ItemDecision:
         try:
             with clock_stopped(item):
-                ruling = rule_on(item, self._settings, self._checker)
+                decision = decide_item(item, self._settings, self._checker)
         except WaitExpired as error:
             halt(item, pytest.fail.Exception(f"fitcheck: {error}", pytrace=False))
-        assert ruling is not None
-        if fields := {*ruling.changes, *ruling.sizes}:
-            fields -= wide_fields(item, ruling.marking)
-            ruling.arrived = pass_to_arguments(item, ruling.marking, ruling.effective, fields)
-        item.user_properties += _properties(ruling)
-        return ruling
+        assert decision is not None
+        if fields := {*decision.changes, *decision.sizes}:
+            fields -= wide_fields(item, decision.marks)
+            decision.arrived = pass_to_arguments(item, decision.marks, decision.effective, fields)
+        item.user_properties += _properties(decision)
+        return decision
 
-    def _describe(self, case: Decision, ruling: Ruling) -> dict[str, Any]:
-        checker, marking = self._checker, ruling.marking
+    def _describe(self, case: Decision, decision: ItemDecision) -> dict[str, Any]:
+        checker, marks = self._checker, decision.marks
         named = case.target in self._settings.targets
         target = (
             checker.named_target(case.target)
             if named
-            else checker.local_target(marking.workload.device)
+            else checker.local_target(marks.workload.device)
         )
         return {
             **case.describe(),
             "device_kind": checker.kind_of(target.device),
-            "bindings": dict(marking.bindings),
-            "notes": [*case.notes, *marking.notes],
+            "bindings": dict(marks.bindings),
+            "notes": [*case.notes, *marks.notes],
         }
 
 
@@ -127,9 +127,9 @@ def _restate(
         vars(report).pop("wasxfail", None)
 
 
-def _properties(ruling: Ruling) -> list[tuple[str, object]]:
+def _properties(decision: ItemDecision) -> list[tuple[str, object]]:
     """The deciding case, for JUnit."""
-    case = ruling.deciding
+    case = decision.deciding
     values = {
         "verdict": str(case.verdict),
         "target": case.target,
@@ -139,16 +139,16 @@ def _properties(ruling: Ruling) -> list[tuple[str, object]]:
         "model": case.requested.describe()["model"],
         "required_bytes": case.required_bytes,
         "capacity_bytes": case.capacity_bytes,
-        "healed": spell(ruling.changes) or None,
+        "healed": format_fields(decision.changes) or None,
     }
     return [(f"fitcheck_{name}", value) for name, value in values.items() if value is not None]
 
 
-def _unread(item: pytest.Item, ruling: Ruling) -> str:
-    read = ruling.arrived | (fields_read(item.stash[FIT]) if FIT in item.stash else set())
-    if not training(ruling.marking.workload):
+def _unread(item: pytest.Item, decision: ItemDecision) -> str:
+    read = decision.arrived | (fields_read(item.stash[FIT]) if FIT in item.stash else set())
+    if not training(decision.marks.workload):
         read.add("grad_accum")
-    return ", ".join(name for name in ruling.changes if name not in read)
+    return ", ".join(name for name in decision.changes if name not in read)
 
 
 def _unittest_skip(item: pytest.Item) -> str | None:

@@ -22,7 +22,7 @@ def read_lanes(path: Path) -> Lanes:
         raise InvalidInput(f"{path} is not the JSON report of a plan with targets") from None
 
 
-class LaneFilter:
+class LaneHooks:
     """A test that the plan never saw goes to the largest lane, so that it runs somewhere."""
 
     def __init__(self, lanes: Lanes, card: str) -> None:

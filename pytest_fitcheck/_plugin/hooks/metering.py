@@ -14,23 +14,23 @@ from ..._ci.gates import growth, misdeclared
 from ..._core.result import metered_source
 from ..._core.units import MIB
 from ..._decide.batch_search import release_cached_memory
-from ..lazy_meter import Gauge
+from ..lazy_meter import LazyMemoryMeter
 from ..settings import Settings
-from ..state import PEAK, RULING, record_of
+from ..state import DECISION, PEAK, record_of
 
 _LEAK = 8 * MIB
 
 
-class Metering:
+class MeteringHooks:
     """A test's peak covers its body and its function-scoped fixtures.
 
     Wider fixtures are left out, so that the figure does not depend on which test comes first.
     """
 
-    def __init__(self, settings: Settings, checker: Checker, gauge: Gauge) -> None:
+    def __init__(self, settings: Settings, checker: Checker, meter: LazyMemoryMeter) -> None:
         self._settings = settings
         self._checker = checker
-        self._gauge = gauge
+        self._meter = meter
         self._metered = False
         self._explained = 0
         """Live bytes that belong to a wide fixture, or have been reported already."""
@@ -39,27 +39,27 @@ class Metering:
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         """Start the meter. On a CPU that takes compiled code, so it is done only with a reason."""
-        ruling = item.stash.get(RULING, None)
+        decision = item.stash.get(DECISION, None)
         counted = self._checker.hardware.kind in ("cuda", "rocm", "xpu")
         self._metered = counted or (
-            self._settings.cpu_metering and bool(ruling or self._wants_peak(item))
+            self._settings.cpu_metering and bool(decision or self._wants_peak(item))
         )
         if self._metered:
-            self._gauge.start()
-            self._explained = self._gauge.live()
+            self._meter.start()
+            self._explained = self._meter.live()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, Any, Any]:
         if not self._metered or request.scope == "function":
             return (yield)
-        before = self._gauge.live()
+        before = self._meter.live()
         try:
             return (yield)
         finally:
-            held = self._gauge.live() - before
+            held = self._meter.live() - before
             self._fixtures[fixturedef] = request.node.nodeid or fixturedef.argname, held
             self._explained += held
-            self._gauge.restart()
+            self._meter.restart()
 
     def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
         if fixturedef in self._fixtures:
@@ -71,35 +71,37 @@ class Metering:
         try:
             return (yield)
         finally:
-            self._gauge.stop()
+            self._meter.stop()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        if call.when == "call" and self._metered and not self._gauge.fault:
-            item.stash[PEAK] = self._gauge.peak()
+        if call.when == "call" and self._metered and not self._meter.fault:
+            item.stash[PEAK] = self._meter.peak()
         report = yield
         if call.when == "call" and report.passed and self._metered and self._wants_peak(item):
-            if self._gauge.fault:
-                record_of(report)["unmeasured"] = self._gauge.fault
+            if self._meter.fault:
+                record_of(report)["unmeasured"] = self._meter.fault
             else:
                 record_of(report)["peak"] = self._peak_record(item)
         if call.when == "teardown" and (self._metered or self._ended):
             if leaks := self._leaks(item):
                 record_of(report)["leaks"] = leaks
-            if item.stash.get(RULING, None) and self._checker.hardware.kind != "cpu":
+            if item.stash.get(DECISION, None) and self._checker.hardware.kind != "cpu":
                 release_cached_memory()
             self._metered = False
         return report
 
     def _wants_peak(self, item: pytest.Item) -> bool:
-        ruling = item.stash.get(RULING, None)
+        decision = item.stash.get(DECISION, None)
         elsewhere = (
-            ruling and ruling.devices and ruling.devices[0].kind != self._checker.hardware.kind
+            decision
+            and decision.devices
+            and decision.devices[0].kind != self._checker.hardware.kind
         )
         declares = (
-            ruling and ruling.marking.workload.memory and "drift" in self._settings.gates.fail_on
+            decision and decision.marks.workload.memory and "drift" in self._settings.gates.fail_on
         )
         return not elsewhere and bool(
             self._settings.record or declares or self._recorded(item) is not None
@@ -111,10 +113,10 @@ class Metering:
 
     def _peak_record(self, item: pytest.Item) -> dict[str, Any]:
         peak, tolerance = item.stash[PEAK], self._settings.drift_tolerance
-        ruling = item.stash.get(RULING, None)
+        decision = item.stash.get(DECISION, None)
         need = peak + sum(held for _, held in self._fixtures.values())
         # A test with no tensor of its own may have its memory in a child process.
-        declared = ruling.marking.workload.memory if ruling and need else None
+        declared = decision.marks.workload.memory if decision and need else None
         need += self._checker.hardware.device.context_bytes
         drift = [
             growth(peak, self._recorded(item), tolerance, metered_source()),
@@ -131,11 +133,11 @@ class Metering:
         ended, self._ended = self._ended, []
         # The workspaces of the first matrix products stay for good.
         floor = _LEAK + 2 * runtime_for(self._checker.hardware.device, {}).workspace_bytes
-        if not self._metered or self._gauge.live() - self._explained < floor:
+        if not self._metered or self._meter.live() - self._explained < floor:
             return {}
         getattr(item, "funcargs", {}).clear()  # pytest drops them a moment later
         gc.collect()
-        excess, leaks = self._gauge.live() - self._explained, {}
+        excess, leaks = self._meter.live() - self._explained, {}
         for owner, held in [*ended, (item.nodeid, excess)]:
             if min(held, excess) >= floor:
                 leaks[owner] = min(held, excess)

@@ -13,7 +13,7 @@ _TIMER: pytest.StashKey[Any] = pytest.StashKey()
 _LAST_FAILED = "cache/lastfailed"
 
 
-class TimeoutWatcher:
+class TimeoutHooks:
     """Notes each test's timer, so that dry runs and waits can be kept out of it."""
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -54,7 +54,7 @@ def excuse_from_health_check(item: Any) -> None:
         )
 
 
-class LastFailed:
+class LastFailedHooks:
     """pytest takes a test that was only planned, or not run, for one that no longer fails."""
 
     def __init__(self, cache: pytest.Cache) -> None:

@@ -21,7 +21,7 @@ from ..collector import Collector
 from ..settings import Settings
 
 
-class Reporter:
+class ReportingHooks:
     def __init__(self, settings: Settings, checker: Checker) -> None:
         self._settings = settings
         self._checker = checker

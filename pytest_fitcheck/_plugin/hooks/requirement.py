@@ -12,7 +12,7 @@ from ..._hardware.requirement import shortfall
 from ..state import halt
 
 
-class Requirement:
+class RequirementHooks:
     def __init__(self, wanted: str, checker: Checker) -> None:
         self._wanted = wanted
         self._checker = checker

@@ -13,20 +13,25 @@ from ..._core.errors import WaitExpired
 from ..._scheduling.ledger import Ledger
 from ..._scheduling.sharing import Claim
 from ..._worker.prober import Progress
-from ..lazy_meter import Gauge
+from ..lazy_meter import LazyMemoryMeter
 from ..settings import Settings
-from ..state import CARD, RULING, halt
+from ..state import CARD, DECISION, halt
 from .neighbours import clock_stopped
 
 
-class Scheduler:
+class SchedulingHooks:
     def __init__(
-        self, settings: Settings, checker: Checker, ledger: Ledger, gauge: Gauge, progress: Progress
+        self,
+        settings: Settings,
+        checker: Checker,
+        ledger: Ledger,
+        meter: LazyMemoryMeter,
+        progress: Progress,
     ) -> None:
         self._settings = settings
         self._checker = checker
         self._ledger = ledger
-        self._gauge = gauge
+        self._meter = meter
         self._progress = progress
 
     def lease(self, target: Target, *, whole_host: bool) -> Device:
@@ -39,16 +44,16 @@ class Scheduler:
         self._ledger.release()
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        ruling = item.stash.get(RULING, None)
-        workload = ruling.marking.workload if ruling else None
+        decision = item.stash.get(DECISION, None)
+        workload = decision.marks.workload if decision else None
         target = self._checker.local_target(workload.device if workload else None)
         kind = self._checker.kind_of(target.device)
         recorded = self._settings.recorded.need(item.nodeid, kind, target.device) or 0
         peak = recorded > target.device.context_bytes
-        if ruling is None and not peak:
+        if decision is None and not peak:
             self._ledger.work(item.nodeid)
             return
-        here = ruling.here if ruling else None
+        here = decision.here if decision else None
         need = max(recorded, target.device.context_bytes, (here and here.required_bytes) or 0)
         # A model whose need is not known may need anything.
         blind = bool(here and here.verdict is Verdict.UNKNOWN and here.requested.model and not peak)
@@ -59,8 +64,8 @@ class Scheduler:
                 devices = self._acquire(target, item.nodeid, need, count, exclusive=exclusive)
         except WaitExpired as error:
             halt(item, pytest.fail.Exception(f"fitcheck: {error}", pytrace=False))
-        if ruling:
-            ruling.devices = devices
+        if decision:
+            decision.devices = devices
         item.stash[CARD] = devices[0]
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -70,7 +75,7 @@ class Scheduler:
         report = yield
         if call.when == "teardown":
             cards = self._checker.hardware.accelerators or (self._checker.hardware.cpu,)
-            held = self._gauge.resident()
+            held = self._meter.resident()
             self._ledger.release({_key(card): held.get(card.index or 0, 0) for card in cards})
         return report
 

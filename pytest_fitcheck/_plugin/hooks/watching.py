@@ -23,7 +23,7 @@ def watching(request: pytest.FixtureRequest) -> Iterator[Watch]:
     from ..._watch.watch import Watch
 
     watch = Watch(lambda: request.getfixturevalue("tmp_path"), lambda e: _debug(request.config, e))
-    judge = _Judge(watch)
+    judge = WatchResultHooks(watch)
     request.config.pluginmanager.register(judge)
     try:
         yield watch
@@ -43,7 +43,7 @@ def write_summary(reporter: Any, reports: list[pytest.TestReport]) -> None:
         reporter.line(line, **({colour: True} if colour else {}))
 
 
-class _Judge:
+class WatchResultHooks:
     """Registered for the length of one test."""
 
     def __init__(self, watch: Watch) -> None:
