@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from pytest_fitcheck import Workload, find_batch_size
-from pytest_fitcheck._checker import Checker, CheckerSettings
+from pytest_fitcheck._checker import Checker, CheckerSettings, make_checker
 
 TRAIN = {"mode": "train", "seq_len": 512}
 CASES = [
@@ -32,7 +32,7 @@ CASES = [
 
 
 def scan(checker: Checker, workload: Workload, card: str) -> int:
-    target, largest = checker.named_target(card), 0
+    target, largest = checker.machine.named_target(card), 0
     budget = checker.settings.limits.budget(target.capacity_bytes)
     for size in range(1, 1025):
         if checker.probe(workload.replace(batch_size=size), target).memory.required_bytes <= budget:
@@ -43,7 +43,7 @@ def scan(checker: Checker, workload: Workload, card: str) -> int:
 
 
 def main(folder: Path) -> None:
-    checker, traces, same = Checker(CheckerSettings()), [], 0
+    checker, traces, same = make_checker(CheckerSettings()), [], 0
     for name, card, fields in CASES:
         workload = Workload(folder / name, **fields)
         plan, scanned = find_batch_size(workload, target=card), scan(checker, workload, card)
@@ -53,7 +53,7 @@ def main(folder: Path) -> None:
             f"{name:<40}search {plan.batch_size:>4}  scan {scanned:>4}  traces {traces[-1]}",
             flush=True,
         )
-    checker.close()
+    checker.prober.close()
     print(f"{same} of {len(CASES)} equal, {statistics.mean(traces):.1f} traces on average")
 
 

@@ -17,7 +17,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from pytest_fitcheck import Workload
-from pytest_fitcheck._checker import Checker, CheckerSettings
+from pytest_fitcheck._checker import CheckerSettings, make_checker
 from pytest_fitcheck._core.errors import one_line
 from pytest_fitcheck._core.fields import TASKS
 
@@ -66,8 +66,8 @@ def _plain_inputs(config: Any, task: str) -> dict[str, torch.Tensor]:
 def main(only: list[str]) -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    checker = Checker(CheckerSettings(timeout=120))
-    target, tally = checker.named_target("h200"), Counter[tuple[str, str]]()
+    checker = make_checker(CheckerSettings(timeout=120))
+    target, tally = checker.machine.named_target("h200"), Counter[tuple[str, str]]()
     for task, names in TYPES.items():
         for name in (name for name in names if not only or name in only):
             try:
@@ -83,7 +83,7 @@ def main(only: list[str]) -> None:
             tally[task, kind] += 1
             if cause:
                 print(f"{kind:<7}{task} {name}: {cause[:150]}", flush=True)
-    checker.close()
+    checker.prober.close()
     for title, tasks in [*((task, [task]) for task in TYPES), ("all", list(TYPES))]:
         got, missed, broken = (
             sum(tally[t, k] for t in tasks) for k in ("verdict", "missed", "broken")

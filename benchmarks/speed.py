@@ -13,7 +13,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from pytest_fitcheck import Workload
-from pytest_fitcheck._checker import Checker, CheckerSettings
+from pytest_fitcheck._checker import CheckerSettings, make_checker
 from pytest_fitcheck._worker.prober import host_worker
 
 # Hidden size, MLP size, layers and heads of the Llama 3.1 models.
@@ -43,8 +43,8 @@ def simulation(size: str, rounds: int = 3, **fields: Any) -> float:
     workload = Workload(llama(size), **fields)
 
     def once() -> None:
-        checker = Checker(CheckerSettings(), worker=WORKER)
-        result = checker.probe(workload, checker.named_target(f"{workload.gpus or 1}xh200"))
+        checker = make_checker(CheckerSettings(), worker=WORKER)
+        result = checker.probe(workload, checker.machine.named_target(f"{workload.gpus or 1}xh200"))
         assert result.memory is not None, result.message
 
     return sorted(timed(once) for _ in range(rounds))[rounds // 2]

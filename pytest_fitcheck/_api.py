@@ -6,10 +6,10 @@ import atexit
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
-from ._checker import Checker, CheckerSettings
+from ._checker import Checker, CheckerSettings, make_checker
 from ._core.decision import Decision
 from ._core.device import Hardware, Target
 from ._core.errors import DoesNotFit, InvalidInput, Undecidable, Unsupported, unknown_name
@@ -65,7 +65,7 @@ def find_batch_size(
     memory: int | str | None = None,
     probe: str = "auto",
 ) -> BatchPlan:
-    """The largest batch that fits, for a workload or for a callable that takes a batch size.
+    """Return the largest batch that fits, for a workload or for a callable that takes a batch size.
 
     ``margin`` is the share of the capacity that a workload leaves free (default 0.1), or the
     share taken off a callable's largest batch (default 0). With ``effective_batch``, batch times
@@ -101,7 +101,7 @@ def find_batch_size(
 
 
 def with_numbers(workload: Workload) -> Workload:
-    """The workload with ``"max"`` and ``"p95"`` worked out for this machine, and nothing healed."""
+    """Return the workload with ``"max"`` and ``"p95"`` worked out here, and nothing healed."""
     if not open_sizes(workload):
         return workload
     with _checker() as checker:
@@ -110,7 +110,9 @@ def with_numbers(workload: Workload) -> Workload:
             raise _as_error(lengths)
         if workload.batch_size != "max":
             return workload
-        size, _ = checker.search_batch(workload, checker.local_target(), range(1, MAX_BATCH + 1))
+        size, _ = checker.search_batch(
+            workload, checker.machine.local_target(), range(1, MAX_BATCH + 1)
+        )
     return workload.replace(batch_size=size or 1)
 
 
@@ -124,16 +126,18 @@ def load(workload: Workload, *, weights: str = "pretrained") -> nn.Module:
 
 
 def profile_hardware() -> Hardware:
-    """This machine's accelerators, CPU and RAM. torch is imported only in another process."""
+    """Return this machine's accelerators, CPU and RAM. torch is imported only in a worker."""
     with _checker() as checker:
-        return checker.hardware
+        return checker.machine.hardware
 
 
-def profile_model(model: Any, *, task: str | None = None, lora: Any = False) -> ModelProfile:
-    """Facts about anything that the ``model`` field accepts. No weights are downloaded."""
+def profile_model(
+    model: object, *, task: str | None = None, lora: bool | int | Mapping[str, object] = False
+) -> ModelProfile:
+    """Return facts about anything that the ``model`` field accepts. No weights are downloaded."""
     with _checker() as checker:
         workload = Workload(model, task=task, lora=lora)
-        result = checker.prober.profile_model(workload, checker.local_target("cpu"))
+        result = checker.prober.profile_model(workload, checker.machine.local_target("cpu"))
     if result.outcome is not Outcome.OK or result.model is None:
         raise _as_error(result)
     return result.model
@@ -141,7 +145,7 @@ def profile_model(model: Any, *, task: str | None = None, lora: Any = False) -> 
 
 @functools.cache
 def _shared_worker() -> Worker:
-    """Starting a worker takes seconds, so calls share one until the interpreter exits."""
+    """Return the worker that all calls share, since starting one takes seconds."""
     worker = host_worker()
     atexit.register(worker.close)
     return worker
@@ -155,16 +159,22 @@ def _shared_virtual_workers() -> VirtualWorkers:
 
 
 @contextlib.contextmanager
-def _checker(memory: Any = None, probe: str = "auto", **settings: Any) -> Iterator[Checker]:
+def _checker(
+    memory: int | str | None = None,
+    probe: str = "auto",
+    *,
+    timeout: float = CheckerSettings.timeout,
+    limits: Limits | None = None,
+) -> Iterator[Checker]:
+    """Yield a checker on the shared workers, which one thread uses at a time."""
     if probe not in PROBES:
         raise unknown_name("probe", probe, PROBES)
     cap = None if memory is None else parse_size(memory)
     with _ONE_AT_A_TIME:
-        checker = Checker(
-            CheckerSettings(probe=probe, cap_bytes=cap, **settings),
-            worker=_shared_worker(),
-            virtual_workers=_shared_virtual_workers(),
+        settings = CheckerSettings(
+            probe=probe, cap_bytes=cap, timeout=timeout, limits=limits or Limits()
         )
+        checker = make_checker(settings, _shared_worker(), _shared_virtual_workers())
         try:
             yield checker
         finally:
@@ -174,7 +184,7 @@ def _checker(memory: Any = None, probe: str = "auto", **settings: Any) -> Iterat
 def _target(checker: Checker, name: str | None) -> Target:
     if name is not None and not isinstance(name, str):
         raise InvalidInput(f"target must be the name of one card, such as 't4', not {name!r}")
-    target = checker.local_target() if name is None else checker.named_target(name)
+    target = checker.machine.local_target() if name is None else checker.machine.named_target(name)
     if checker.settings.probe == "virtual":
         require_virtual_gpu([target])
     return target

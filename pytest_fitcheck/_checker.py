@@ -1,21 +1,22 @@
-"""One machine's profile, its prober and the heal loop, put together."""
+"""Deciding for a workload: this joins the machine, the dry runs and the search for a fallback."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ._core.decision import Decision, Verdict
-from ._core.device import Device, Hardware, Target
+from ._core.device import Target
 from ._core.errors import FitcheckError, InvalidInput, Unsupported
 from ._core.result import DECLARED, Outcome, Result
-from ._core.workload import Workload, changes, open_sizes, require_trainable
+from ._core.workload import Workload, changes, format_fields, open_sizes, require_trainable
 from ._decide.batch_search import MAX_BATCH, search_workload
-from ._decide.decide import decide
+from ._decide.decide import decide, finding
 from ._decide.declared import declared_result, refusal, with_stated_need
 from ._decide.fallback_search import Limits
 from ._decide.permissions import SAFE, Permissions
@@ -23,8 +24,7 @@ from ._decide.scaling import cards_needed
 from ._decide.search_step import SearchStep
 from ._engines import Engines
 from ._hardware import host
-from ._hardware import profile as hardware
-from ._hardware.catalogue import catalogue, kind_of, parse_target
+from ._hardware.machine import Machine
 from ._hardware.support import build_notes, require_support
 from ._scheduling.lease import DeviceLease
 from ._worker.cache import Cache
@@ -32,9 +32,13 @@ from ._worker.client import Worker
 from ._worker.prober import Prober, Progress, host_worker
 from ._worker.virtual_workers import VirtualWorkers
 
+_LOG = logging.getLogger("pytest_fitcheck")
+
 
 @dataclass(frozen=True, kw_only=True)
 class CheckerSettings:
+    """The options that bear on a decision, from pytest's flags or from ``check()``."""
+
     probe: str = "auto"
     cap_bytes: int | None = None
     cards: Sequence[str] = ()
@@ -47,67 +51,52 @@ class CheckerSettings:
     fresh_profile: bool = False
 
 
+def make_prober(
+    settings: CheckerSettings,
+    *,
+    progress: Progress | None = None,
+    worker: Worker | None = None,
+    virtual_workers: VirtualWorkers | None = None,
+) -> Prober:
+    """Return a prober with these settings, and with new workers unless some are given."""
+    return Prober(
+        Cache(settings.cache_folder),
+        timeout=settings.timeout,
+        free_ram=lambda: host.ram()[1],
+        progress=progress,
+        worker=worker or host_worker(settings.threads),
+        virtual_workers=virtual_workers or VirtualWorkers(),
+        run_cache=Cache(settings.host_folder) if settings.host_folder else None,
+    )
+
+
+def make_machine(settings: CheckerSettings, prober: Prober) -> Machine:
+    """Return this machine, whose accelerators ``prober`` tries in a worker."""
+    inspect = functools.partial(prober.inspect, fresh=settings.fresh_profile)
+    return Machine(inspect, settings.cards, settings.cap_bytes)
+
+
+def make_checker(
+    settings: CheckerSettings,
+    worker: Worker | None = None,
+    virtual_workers: VirtualWorkers | None = None,
+) -> Checker:
+    """Return a checker for a process that shares its devices with no xdist worker."""
+    prober = make_prober(settings, worker=worker, virtual_workers=virtual_workers)
+    return Checker(settings, make_machine(settings, prober), prober, DeviceLease(prober))
+
+
 class Checker:
+    """Decides whether a workload fits a target, and how to heal it. The plugin and API share it."""
+
     def __init__(
-        self,
-        settings: CheckerSettings,
-        *,
-        progress: Progress | None = None,
-        worker: Worker | None = None,
-        virtual_workers: VirtualWorkers | None = None,
+        self, settings: CheckerSettings, machine: Machine, prober: Prober, lease: DeviceLease
     ) -> None:
         self.settings = settings
-        self.prober = Prober(
-            Cache(settings.cache_folder),
-            timeout=settings.timeout,
-            free_ram=lambda: host.ram()[1],
-            progress=progress,
-            worker=worker or host_worker(settings.threads),
-            virtual_workers=virtual_workers or VirtualWorkers(),
-            run_cache=Cache(settings.host_folder) if settings.host_folder else None,
-        )
-        self.lease = DeviceLease(self.prober)
-        self.engines = Engines(self.prober, self.lease)
-        self._kinds: dict[str, str] = {}
-
-    @functools.cached_property
-    def hardware(self) -> Hardware:
-        fresh = self.settings.fresh_profile
-        return hardware.profile(functools.partial(self.prober.inspect, fresh=fresh))
-
-    @functools.cached_property
-    def device_kind(self) -> str:
-        return self.kind_of(self.hardware.device)
-
-    def kind_of(self, device: Device) -> str:
-        """What recorded peaks on such a device are filed under."""
-        if device.name not in self._kinds:
-            self._kinds[device.name] = kind_of(device, self._cards)
-        return self._kinds[device.name]
-
-    def cards_like(self, device: Device, count: int) -> Sequence[Device]:
-        """This machine's devices for which a decision on ``device`` holds, if it has ``count``."""
-        cards = self.hardware.accelerators if device.kind != "cpu" else (device,)
-        same = [
-            card
-            for card in cards
-            if (card.name, card.total_bytes) == (device.name, device.total_bytes)
-        ]
-        free = [card for card in same if card.index not in self.hardware.busy]
-        return next((some for some in (free, same) if len(some) >= count), cards)
-
-    def local_target(self, wanted: object = "any") -> Target:
-        """This machine's accelerator, or its CPU if it has none or the CPU is ``wanted``."""
-        device = self._cpu if wanted == "cpu" else self.hardware.device
-        count = 1 if device.kind == "cpu" else self.hardware.count
-        cap = self.settings.cap_bytes
-        return Target(label=device.kind, device=device, count=count, local=True, cap_bytes=cap)
-
-    def named_target(self, name: str) -> Target:
-        if name.strip().lower() == "cpu":
-            return self.local_target("cpu")
-        target = parse_target(name, self._cards)
-        return dataclasses.replace(target, cap_bytes=self.settings.cap_bytes)
+        self.machine = machine
+        self.prober = prober
+        self.lease = lease
+        self.engines = Engines(prober, lease)
 
     def decide(
         self,
@@ -124,7 +113,7 @@ class Checker:
         ``max_batch`` bounds the search for ``batch_size="max"``. ``recorded`` is the need that the
         lock file gives. ``doubt`` says why a dry run would run other code than the test will.
         """
-        target = self._serving(workload, target)
+        target = self._target_for(workload, target)
         words = open_sizes(workload)
         try:
             workload, lengths = self.settle_length(workload)
@@ -167,13 +156,16 @@ class Checker:
         )
 
     def settle_length(self, workload: Workload) -> tuple[Workload, Result]:
-        """The workload with a number, or else nothing, in place of a word in ``seq_len``."""
+        """Return the workload with a number for ``seq_len="p95"`` or ``"max"``, and the result.
+
+        If the dataset cannot be measured, ``seq_len`` is ``None`` and the result says why.
+        """
         if "seq_len" not in open_sizes(workload):
             return workload, Result(outcome=Outcome.OK, source=DECLARED, cached=True)
         names = ("model", "task", "dataset", "text_field", "seq_len", "mode", "new_tokens")
         essentials = Workload(**{name: getattr(workload, name) for name in names})
         try:
-            result = self.prober.dataset_length(essentials, self.local_target("cpu"))
+            result = self.prober.dataset_length(essentials, self.machine.local_target("cpu"))
         except InvalidInput as error:
             result = refusal(error)
         length = result.defaults["seq_len"] if result.outcome is Outcome.OK else None
@@ -183,7 +175,7 @@ class Checker:
         self, workload: Workload, target: Target, sizes: Sequence[int], effective: int | None = None
     ) -> tuple[int | None, list[SearchStep]]:
         """Predict the largest of ``sizes`` that leaves the headroom free, then confirm it."""
-        target = self._serving(workload, target)
+        target = self._target_for(workload, target)
         budget = self.settings.limits.budget(target.capacity_bytes)
 
         def at(size: int) -> Workload:
@@ -195,7 +187,7 @@ class Checker:
             sizes = sizes[:1]
         elif budget is not None and len(sizes) > 2:
             with contextlib.suppress(FitcheckError):  # the first attempt reports it
-                require_support(at(sizes[0]), target, self._versions)
+                require_support(at(sizes[0]), target, self.machine.optional_versions)
                 largest = at(sizes[0]).replace(batch_size=sizes[-1])
                 guess = self.prober.predict_batch(largest, target, budget)
         probe = functools.partial(self.probe, target=target)
@@ -211,12 +203,34 @@ class Checker:
         heals: bool = False,
         doubt: str | None = None,
     ) -> Result:
-        """One attempt. ``heals`` says that a test will run with this workload if it passes."""
+        """Return the result of one attempt: a refusal, a stated need, or a dry run.
+
+        ``how`` overrides the probe setting. ``heals`` says that a test will run with this workload
+        if it passes, so a better engine has to confirm it.
+        """
+        result = self._attempt(workload, target, how, recorded, heals, doubt)
+        if _LOG.isEnabledFor(logging.DEBUG):
+            fields = format_fields(
+                changes(Workload(), workload) | {"model": workload.describe()["model"]}
+            )
+            found = f"{result.outcome}, {finding(result, target)}"
+            _LOG.debug("attempt on %s with %s: %s", target.label, fields, found)
+        return result
+
+    def _attempt(
+        self,
+        workload: Workload,
+        target: Target,
+        how: str | None,
+        recorded: int | None,
+        heals: bool,
+        doubt: str | None,
+    ) -> Result:
         try:
             require_trainable(workload)
             if workload.dataset and not Path(workload.dataset).expanduser().is_file():
                 raise InvalidInput(f"dataset {workload.dataset} is not a file")
-            require_support(workload, target, self._versions)
+            require_support(workload, target, self.machine.optional_versions)
             declared = declared_result(workload, target, recorded)
             if workload.model is None or declared.outcome is Outcome.OOM:
                 return declared
@@ -231,9 +245,6 @@ class Checker:
             dataclasses.replace(result, notes=notes), workload, target, recorded
         )
 
-    def close(self) -> None:
-        self.prober.close()
-
     def _unsafe_changes(self, workload: Workload, target: Target) -> Mapping[str, str]:
         result = self.prober.check_safety(workload, target)
         if result.outcome is Outcome.OK:
@@ -242,26 +253,14 @@ class Checker:
 
     @property
     def _for_advice(self) -> str:
+        """The probe for fallbacks that only go into a reason, which need no real run."""
         return "virtual" if self.settings.probe == "virtual" else "simulate"
 
-    @functools.cached_property
-    def _cards(self) -> dict[str, Device]:
-        return catalogue(self.settings.cards)
-
-    @functools.cached_property
-    def _cpu(self) -> Device:
-        return host.profile_cpu()
-
-    @functools.cached_property
-    def _versions(self) -> dict[str, str | None]:
-        names = ("peft", "bitsandbytes", "flash_attn", "kernels")
-        return {name: hardware.installed_version(name) for name in names}
-
-    def _serving(self, workload: Workload, target: Target) -> Target:
-        """Every machine with a card has a CPU too."""
+    def _target_for(self, workload: Workload, target: Target) -> Target:
+        """Return the CPU for a workload that asks for it, since a machine with a card has one."""
         if workload.device != "cpu":
             return target
-        return dataclasses.replace(self.local_target("cpu"), label=target.label)
+        return dataclasses.replace(self.machine.local_target("cpu"), label=target.label)
 
 
 def _always(result: Result, workload: Workload) -> Result:

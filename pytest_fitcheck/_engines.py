@@ -60,6 +60,7 @@ class Engines:
     def _confirmed_virtually(
         self, workload: Workload, target: Target, budget: int | None
     ) -> Result:
+        """Return the virtual GPU's result where ``meta`` needs confirming, and else ``meta``'s."""
         proposed = self._prober.simulate(workload, target, defers=True)
         if not _needs_confirming(proposed, budget):
             return proposed
@@ -76,6 +77,7 @@ class Engines:
         return dataclasses.replace(proposed, notes=(*proposed.notes, note), cached=cached)
 
     def _on_device(self, workload: Workload, target: Target, probe: str) -> Result:
+        """Return the device's result, unless ``auto`` finds the simulation clear enough."""
         simulate = functools.partial(self._prober.simulate, workload, target, defers=True)
         if probe == "auto" and _settles(simulate(), target):
             return simulate()
@@ -89,7 +91,7 @@ class Engines:
         return measured
 
     def _with_need(self, result: Result, workload: Workload, target: Target) -> Result:
-        """A run that stopped cannot tell how much more it needed, but ``meta`` can."""
+        """Give a run that stopped at its capacity the whole need, as ``meta`` finds it."""
         if result.outcome is Outcome.OOM and result.memory and result.memory.at_least:
             simulated = self._prober.simulate(workload, target, defers=True)
             if simulated.outcome is Outcome.OOM:
@@ -136,7 +138,7 @@ def _may_fit_when_fused(result: Result, target: Target) -> bool:
 
 
 def _settles(simulated: Result, target: Target) -> bool:
-    """Whether a simulation leaves a real run nothing to add."""
+    """Return whether a simulation is so clear that a real run would add nothing."""
     memory, capacity = simulated.memory, target.capacity_bytes
     if simulated.outcome is Outcome.OOM and memory and capacity:
         clear = memory.required_bytes > capacity * _CLEAR_MISS

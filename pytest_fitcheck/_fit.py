@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -45,7 +45,7 @@ class Fit:
         workload: Workload,
         *,
         devices: Sequence[Device] = (),
-        changes: dict[str, Any] | None = None,
+        changes: Mapping[str, object] | None = None,
         known: Workload | None = None,
     ) -> None:
         self._known = known
@@ -109,7 +109,7 @@ class Fit:
         return weight_dtype(self._workload.replace(precision=precision, compute_dtype=compute))
 
     def load(self, *, weights: str = "pretrained") -> Any:
-        """The model on ``device``, with precision, quantization, LoRA and checkpointing applied.
+        """Return the model on ``device``, with its precision, LoRA and checkpointing applied.
 
         A Hub id or a folder gets its pretrained weights unless ``weights="random"``.
         """
@@ -124,7 +124,7 @@ class Fit:
         return model
 
     def batch(self) -> Any:
-        """Random inputs on ``device`` for one micro-batch, as the dry run used them."""
+        """Return random inputs on ``device`` for one micro-batch, like the dry run's."""
         from ._steps.inputs import make_batch
 
         self._read.update(("batch_size", "seq_len"))
@@ -132,7 +132,7 @@ class Fit:
         return make_batch(self._workload, self._inputs, self.device)
 
     def split(self, batch: Any, *, shifted: bool | None = None) -> Iterator[tuple[Any, float]]:
-        """Micro-batches of a whole batch, each with the weight to multiply its mean loss by.
+        """Yield micro-batches of a whole batch, each with the weight to multiply its mean loss by.
 
         A part weighs as much as its share of the labels, so the summed gradients equal those of
         the whole batch however it is padded. ``shifted`` says that the first label of a row is
@@ -150,8 +150,8 @@ class Fit:
             per_row = getattr(self._inputs and self._inputs.config, "ctc_loss_reduction", "mean")
         return split_batch(batch, self._workload.batch_size, shifted=shifted, per_row=per_row)
 
-    def optimizer(self, model: torch.nn.Module, **options: Any) -> torch.optim.Optimizer:
-        """The mark's optimizer over the trainable parameters, with ``options`` such as ``lr``."""
+    def optimizer(self, model: torch.nn.Module, **options: object) -> torch.optim.Optimizer:
+        """Return the mark's optimizer over the trainable parameters. ``options`` may set ``lr``."""
         from ._steps.steps import make_optimizer
 
         return make_optimizer(self._workload.optimizer, model, **options)
@@ -170,6 +170,7 @@ class Fit:
         return Builder(self._workload, BuildContext(self._hardware))
 
     def _survey(self) -> None:
+        """Fill in the fields that come from the model, by building it without weights."""
         from ._steps.inputs import InputSpec
 
         if self._inputs is None and self._workload.model is not None:
@@ -181,5 +182,5 @@ class Fit:
 
 
 def fields_read(fit: Fit) -> frozenset[str]:
-    """The fields that a test has read, directly or through one of the methods."""
+    """Return the fields that a test has read, directly or through one of the methods."""
     return frozenset(fit._read)

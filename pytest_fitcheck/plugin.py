@@ -5,7 +5,7 @@ Every pytest run loads this module, so it imports the rest only once fitcheck is
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -37,7 +37,7 @@ def pytest_configure(config: pytest.Config) -> None:
         activate(config)
 
 
-def pytest_terminal_summary(terminalreporter: Any) -> None:
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     reports = [report for group in terminalreporter.stats.values() for report in group]
     if watched := [report for report in reports if "watch" in getattr(report, "fitcheck", ())]:
         from ._plugin.hooks.watching import write_summary

@@ -38,7 +38,7 @@ class Device:
 
     @property
     def torch_device(self) -> str:
-        """What ``torch.device`` calls it."""
+        """The name that ``torch.device`` takes, such as ``cuda:0``."""
         kind = "cuda" if self.kind == "rocm" else self.kind
         return f"{kind}:{self.index or 0}" if kind in ("cuda", "xpu") else kind
 
@@ -51,13 +51,19 @@ class Device:
         return " ".join(word for word in self.name.split() if word not in brands) or self.name
 
 
-def device_from_json(data: Mapping[str, Any]) -> Device:
-    capability = data["compute_capability"]
-    return Device(**{**data, "compute_capability": capability and tuple(capability)})
+@dataclass(frozen=True)
+class Accelerators:
+    """What running a kernel on each accelerator showed. ``inspect_devices`` makes it."""
+
+    working: tuple[Device, ...] = ()
+    busy: tuple[Device, ...] = ()
+    """Those that are full, or that another process has to itself."""
+    unusable: tuple[str, ...] = ()
+    """The error of each that failed otherwise."""
 
 
 def nvidia_bf16(capability: tuple[int, int]) -> str:
-    """bf16 arithmetic is in hardware from Ampere on; torch emulates it on older cards."""
+    """Return how an NVIDIA card does bf16: in hardware from Ampere on, and else emulated."""
     return "native" if capability >= (8, 0) else "emulated"
 
 
@@ -73,6 +79,7 @@ class Target:
 
     @property
     def capacity_bytes(self) -> int | None:
+        """The memory of one device, or the cap if that is less."""
         known = [size for size in (self.device.total_bytes, self.cap_bytes) if size is not None]
         return min(known, default=None)
 
@@ -136,6 +143,6 @@ class Hardware:
         return self.cpu.total_bytes
 
     def describe(self) -> dict[str, Any]:
-        """The profile as plain JSON data."""
+        """Return the profile as plain JSON data."""
         summary = {name: getattr(self, name) for name in ("kind", "name", "count", "ram_bytes")}
         return {**summary, **dataclasses.asdict(self)}

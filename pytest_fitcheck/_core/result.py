@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
 
 from .device import on_virtual_cards
 
@@ -18,6 +17,8 @@ class StrEnum(str, Enum):
 
 
 class Outcome(StrEnum):
+    """How one dry run ended. ``decide`` turns the outcomes of a search into a verdict."""
+
     OK = "ok"
     OOM = "oom"
     UNSUPPORTED = "unsupported"
@@ -31,6 +32,7 @@ META, VIRTUAL, DEVICE = "meta", "virtual", "device"
 
 
 def source_of(engine: str) -> str:
+    """Return the source of an engine's figures: only the device's own are measured."""
     return MEASURED if engine == DEVICE else SIMULATED
 
 
@@ -89,15 +91,17 @@ class Memory:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """The answer to one question about a workload, from a worker or from a stated figure."""
+
     outcome: Outcome
     source: str
     engine: str | None = None
     message: str = ""
     memory: Memory | None = None
     notes: tuple[str, ...] = ()
-    defaults: Mapping[str, Any] = field(default_factory=dict)
+    defaults: Mapping[str, object] = field(default_factory=dict)
     """The values that the model and the device gave to fields left as ``None``."""
-    fix: Mapping[str, Any] = field(default_factory=dict)
+    fix: Mapping[str, object] = field(default_factory=dict)
     """For ``invalid`` and ``unsupported``: the change of fields that removes the cause."""
     model: ModelProfile | None = None
     nonfinite: str | None = None
@@ -113,17 +117,3 @@ class Result:
     fused_by: str | None = None
     """The packages whose fused kernels a card may use, where this run took torch's own code."""
     cached: bool = False
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Result:
-        model = data["model"]
-        return cls(
-            **{
-                **data,
-                "outcome": Outcome(data["outcome"]),
-                "memory": data["memory"] and Memory(**data["memory"]),
-                "notes": tuple(data["notes"]),
-                "model": model
-                and ModelProfile(**{**model, "lora_targets": tuple(model["lora_targets"])}),
-            }
-        )

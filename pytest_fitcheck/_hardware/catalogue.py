@@ -22,15 +22,22 @@ _KEYS = ("memory", "capability", "context", "kind", "architecture")
 _EXAMPLE = "as in 'my-card: memory=24GiB capability=8.9'"
 
 
+class UnknownCard(InvalidInput):
+    """No card of the catalogue, nor of ``fitcheck_cards``, has this name."""
+
+
 def catalogue(extra: Iterable[str] = ()) -> dict[str, Device]:
-    """The built-in cards by alias, extended or overridden by lines of ``fitcheck_cards``."""
+    """Return the built-in cards by alias, extended or overridden by ``fitcheck_cards`` lines."""
     cards = dict(_built_in())
     cards.update(_parse_card(line) for line in extra)
     return {alias: with_context(card) for alias, card in cards.items()}
 
 
 def parse_target(text: str, cards: Mapping[str, Device]) -> Target:
-    """``t4``, ``2xt4`` or a card's full name."""
+    """Return the target that ``t4``, ``2xt4`` or a card's full name stands for.
+
+    Raise ``UnknownCard`` if no card has the name, and ``InvalidInput`` for another mistake.
+    """
     label = text.strip().lower()
     several = None if label in cards else re.fullmatch(r"(\d+)\s*x\s*(.+)", label)
     count, name = (int(several[1]), several[2]) if several else (1, label)
@@ -40,14 +47,14 @@ def parse_target(text: str, cards: Mapping[str, Device]) -> Target:
         sizes = [alias for alias in cards if alias.startswith(f"{name}-")]
         if len(sizes) > 1:
             raise InvalidInput(f"card {name!r} comes in several sizes: {' or '.join(sizes)}")
-        raise unknown_name("card", name, [*cards, "cpu"])
+        raise UnknownCard(str(unknown_name("card", name, [*cards, "cpu"])))
     if count < 1:
         raise InvalidInput(f"target {text!r} has no cards")
     return Target(label=label, device=card, count=count)
 
 
 def is_card(device: Device, card: Device) -> bool:
-    """Whether a real device is a catalogue's card. Names are matched by whole words.
+    """Return whether a real device is a catalogue's card. Names are matched by whole words.
 
     The words of a form factor or a memory size may differ, so the memory has to agree instead.
     """
@@ -64,7 +71,7 @@ def is_card(device: Device, card: Device) -> bool:
 
 
 def kind_of(device: Device, cards: Mapping[str, Device]) -> str:
-    """What recorded peaks are filed under: ``cpu``, a card's alias, or else the device's name."""
+    """Return the name that peaks are recorded under: ``cpu``, an alias, or the device's own."""
     if device.kind == "cpu":
         return "cpu"
     return next((alias for alias, card in cards.items() if is_card(device, card)), device.name)

@@ -6,13 +6,13 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import psutil
 import torch
 
 from .. import _torch_compat as compat
-from .._core.device import Device, nvidia_bf16
+from .._core.device import Accelerators, Device, nvidia_bf16
 from .._core.error_kinds import ErrorKind, classify_error
 from .._core.errors import one_line
 
@@ -20,18 +20,20 @@ _T = TypeVar("_T")
 _TAKEN = re.compile("busy or unavailable|device (is )?already in use")
 
 
-def inspect_devices() -> dict[str, Any]:
+def inspect_devices() -> Accelerators:
     """Return the accelerators that work, those that are only busy, and why the others fail."""
     kind, count = _backend()
-    found: dict[str, list[object]] = {"devices": [], "busy": [], "unusable": []}
+    working: list[Device] = []
+    busy: list[Device] = []
+    unusable = []
     for index in range(count):
         try:
             device, is_busy = _try(kind, index)
         except Exception as error:
-            found["unusable"].append(f"{kind}:{index}: {one_line(error, 160)}")
+            unusable.append(f"{kind}:{index}: {one_line(error, 160)}")
         else:
-            found["busy" if is_busy else "devices"].append(dataclasses.asdict(device))
-    return found
+            (busy if is_busy else working).append(device)
+    return Accelerators(tuple(working), tuple(busy), tuple(unusable))
 
 
 def local_device(wanted: object) -> Device:
@@ -71,10 +73,10 @@ def shares_ram(device_index: int) -> bool:
 
 
 def device_of_rank(device: Device) -> Device:
-    """Inside a process group, each rank on a host takes the card of its own number."""
+    """Return this rank's card, and make it current. Outside a process group, return ``device``."""
     if device.index is None or not torch.distributed.is_initialized():
         return device
-    backend: Any = torch.xpu if device.kind == "xpu" else torch.cuda
+    backend = torch.xpu if device.kind == "xpu" else torch.cuda
     index = torch.distributed.get_rank() % backend.device_count()
     backend.set_device(index)
     return dataclasses.replace(device, index=index)
@@ -102,7 +104,7 @@ def _describe(kind: str, index: int) -> Device:
         return Device(
             kind=kind, name="Apple GPU", total_bytes=total, bf16="native" if bf16 else "none"
         )
-    backend: Any = torch.xpu if kind == "xpu" else torch.cuda
+    backend = torch.xpu if kind == "xpu" else torch.cuda
     properties = backend.get_device_properties(index)
     # ROCm reports a capability too, but it is not NVIDIA's.
     capability = (properties.major, properties.minor) if kind == "cuda" else None

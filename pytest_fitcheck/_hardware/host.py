@@ -22,6 +22,7 @@ _MEMORY_FILES = (
 
 
 def profile_cpu(root: Path = _ROOT) -> Device:
+    """Return the CPU as a device whose memory is the RAM that this process may use."""
     info = _read(root / "proc/cpuinfo")
     name = re.search(r"^model name\s*:\s*(.+)", info, re.MULTILINE)
     native = re.search(r"\b(avx512_bf16|amx_bf16|bf16)\b", info)
@@ -36,7 +37,7 @@ def profile_cpu(root: Path = _ROOT) -> Device:
 
 
 def ram(root: Path = _ROOT) -> tuple[int, int]:
-    """Total and available bytes, within the limits of this cgroup and of its ancestors."""
+    """Return total and available bytes, within the limits of this cgroup and its ancestors."""
     physical = psutil.virtual_memory()
     total, available = physical.total, physical.available
     for folder in _cgroups(root, "memory"):
@@ -53,7 +54,7 @@ def ram(root: Path = _ROOT) -> tuple[int, int]:
 
 
 def cpu_cores(root: Path = _ROOT) -> int | None:
-    """Cores within this process's affinity mask and its cgroup's quota."""
+    """Return the cores within this process's affinity mask and its cgroup's quota."""
     affinity = getattr(os, "sched_getaffinity", None)
     counts = [len(affinity(0)) if affinity else os.cpu_count()]
     for folder in _cgroups(root, "cpu"):
@@ -65,11 +66,12 @@ def cpu_cores(root: Path = _ROOT) -> int | None:
 
 
 def boot_id() -> str:
+    """Return text that changes when the machine restarts, and so when its cards may have."""
     return _read(_ROOT / "proc/sys/kernel/random/boot_id").strip() or str(int(psutil.boot_time()))
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders whose limits bind this process, from the mount point down to its own."""
+    """Yield the folders whose limits bind this process, from the mount point down to its own."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

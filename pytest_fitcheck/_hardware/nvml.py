@@ -7,13 +7,17 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 from .._core.units import format_size
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
 class Card:
+    """One card as NVML lists it. A figure that NVML refuses is ``None``."""
+
     uuid: str | None
     name: str | None
     free_bytes: int | None
@@ -33,19 +37,21 @@ class CardUser:
 
 @dataclass(frozen=True)
 class Driver:
+    """NVIDIA's driver and its cards. ``read_driver`` makes it."""
+
     version: str | None = None
     cards: tuple[Card, ...] = ()
 
     def card(self, uuid: str | None) -> Card | None:
-        """NVML's indices need not be CUDA's, so cards are matched by UUID."""
+        """Return the card with this UUID. NVML's indices need not be CUDA's."""
         return next((card for card in self.cards if uuid and card.uuid == uuid), None)
 
 
 def read_driver() -> Driver:
-    """The driver and all of its cards, visible or not; empty if there is no driver."""
+    """Return the driver and all its cards, visible or not. With no driver, both are empty."""
     import pynvml
 
-    def ask(query: Callable[..., Any], *arguments: Any) -> Any:
+    def ask(query: Callable[..., _T], *arguments: object) -> _T | None:
         try:
             return query(*arguments)
         except pynvml.NVMLError:  # MIG parents and unified-memory cards refuse some queries

@@ -10,9 +10,8 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
-from .._core.device import Device, Hardware, device_from_json
+from .._core.device import Accelerators, Device, Hardware
 from . import host, nvml
 from .catalogue import with_context
 
@@ -28,30 +27,38 @@ _VISIBILITY = (
 )
 _OTHER_BACKEND = r"^(hip|xpu)\b[^=\n]*=\s*['\"]"
 
-Inspect = Callable[[Mapping[str, Any]], Mapping[str, Any]]
-"""Has torch try each device in another process. Its argument is all that the answer depends on."""
+
+@dataclasses.dataclass(frozen=True)
+class Fingerprint:
+    """All that decides which accelerators torch finds, so that the answer can be cached."""
+
+    boot: str
+    driver: str | None
+    card_uuids: list[str | None]
+    visibility: Mapping[str, str | None]
+    torch_build: str
+
+    @property
+    def has_no_card(self) -> bool:
+        """Whether it is certain that there is none. NVML lists only NVIDIA's cards."""
+        return not self.card_uuids and not re.search(_OTHER_BACKEND, self.torch_build, re.MULTILINE)
+
+
+Inspect = Callable[[Fingerprint], Accelerators]
+"""Has torch try each device in another process."""
 
 
 def profile(inspect: Inspect) -> Hardware:
+    """Return this machine's profile. ``inspect`` is called only if torch could use a card."""
     driver = nvml.read_driver()
     present = nvml.visible(driver.cards, os.environ.get("CUDA_VISIBLE_DEVICES"))
-    build = _torch_build()
-    found: Mapping[str, Any] = {"devices": [], "busy": [], "unusable": []}
+    build, found = _torch_build(), Accelerators()
     if present or sys.platform == "darwin" or not _is_cpu_build(build):
-        found = inspect(
-            {
-                "boot": host.boot_id(),
-                "driver": driver.version,
-                "cards": [card.uuid for card in driver.cards],
-                "visibility": {name: os.environ.get(name) for name in _VISIBILITY},
-                "torch": build,
-                # NVML lists only NVIDIA's cards, so only their absence is known to last.
-                "has_none": not driver.cards and not re.search(_OTHER_BACKEND, build, re.MULTILINE),
-            }
-        )
-    listed = (*found["devices"], *found["busy"])
-    accelerators = tuple(_refresh(device_from_json(data), driver) for data in listed)
-    unusable = list(found["unusable"])
+        visibility = {name: os.environ.get(name) for name in _VISIBILITY}
+        uuids = [card.uuid for card in driver.cards]
+        found = inspect(Fingerprint(host.boot_id(), driver.version, uuids, visibility, build))
+    accelerators = tuple(_refresh(device, driver) for device in (*found.working, *found.busy))
+    unusable = list(found.unusable)
     if present and not accelerators and not unusable:
         cause = "torch is a CPU build" if _is_cpu_build(build) else "torch does not find it"
         unusable = [f"{card.name or 'an NVIDIA card'}: {cause}" for card in present]
@@ -61,12 +68,12 @@ def profile(inspect: Inspect) -> Hardware:
         cpu_cores=host.cpu_cores(),
         versions={name: installed_version(name) for name in LIBRARIES},
         unusable=tuple(unusable),
-        busy=tuple(data["index"] for data in found["busy"]),
+        busy=tuple(device.index or 0 for device in found.busy),
     )
 
 
 def installed_version(name: str) -> str | None:
-    """From package metadata, since importing bitsandbytes is slow and may contact the Hub."""
+    """Return a package's release without importing it: bitsandbytes may contact the Hub."""
     try:
         return importlib.metadata.version(name) if importlib.util.find_spec(name) else None
     except (ImportError, ValueError):
@@ -74,6 +81,7 @@ def installed_version(name: str) -> str | None:
 
 
 def _refresh(device: Device, driver: nvml.Driver) -> Device:
+    """Return a device with its free memory as of now, and with its context's size."""
     card = driver.card(device.uuid)
     if card is not None and card.free_bytes is not None:
         device = dataclasses.replace(device, free_bytes=card.free_bytes)
@@ -81,7 +89,7 @@ def _refresh(device: Device, driver: nvml.Driver) -> Device:
 
 
 def _torch_build() -> str:
-    """The text of ``torch/version.py``, which names the release and its backends."""
+    """Return the text of ``torch/version.py``, which names the release and its backends."""
     try:
         spec = importlib.util.find_spec("torch")
         if spec and spec.origin:

@@ -5,27 +5,26 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from .._core.device import Device, Hardware
-from .._core.errors import InvalidInput, unknown_name
-from .catalogue import is_card, parse_target
+from .._core.errors import unknown_name
+from .catalogue import UnknownCard, is_card, parse_target
 from .support import serves
 
 KINDS = ("gpu", "cuda", "rocm", "xpu", "mps", "cpu")
 
 
 def parse_requirement(text: str, cards: Mapping[str, Device]) -> str:
+    """Return the value of ``--fitcheck-require``. Raise ``InvalidInput`` if it names no device."""
     wanted = text.strip().lower()
     if wanted not in KINDS:
         try:
             parse_target(wanted, cards)
-        except InvalidInput as error:
-            if str(error).startswith("unknown"):
-                raise unknown_name("device", wanted, [*KINDS, *cards]) from None
-            raise
+        except UnknownCard:
+            raise unknown_name("device", wanted, [*KINDS, *cards]) from None
     return wanted
 
 
 def shortfall(wanted: str, hardware: Hardware, cards: Mapping[str, Device]) -> str | None:
-    """One line on what is lacking, which tells absent from present but unusable."""
+    """Return whether the wanted device is absent or unusable, in words, or ``None`` if it works."""
     if wanted in KINDS:
         count, found = 1, [d for d in (*hardware.accelerators, hardware.cpu) if serves(d, wanted)]
     else:

@@ -1,4 +1,4 @@
-"""What can be said of a workload on a target before any dry run."""
+"""Checking that a device and the installed packages support a workload, before any dry run."""
 
 from __future__ import annotations
 
@@ -13,16 +13,17 @@ from .._core.workload import Workload, arithmetic, training
 
 
 def sixteen_bit(device: Device) -> str:
-    """The 16-bit format that a device computes in best."""
+    """Return the 16-bit format that a device computes in best."""
     return "bf16" if device.bf16 == "native" or device.kind == "cpu" else "fp16"
 
 
 def default_compute_dtype(device: Device) -> str:
+    """Return the format that quantized layers compute in, unless the mark names one."""
     return "fp32" if device.kind == "cpu" else sixteen_bit(device)
 
 
 def serves(device: Device, wanted: str | tuple[str, ...]) -> bool:
-    """Whether a device is of the sort that a mark's ``device`` field names."""
+    """Return whether a device is of the sort that a mark's ``device`` field names."""
     if isinstance(wanted, tuple):
         return device.kind in wanted
     return wanted in ("any", device.kind) or (wanted == "gpu" and device.kind != "cpu")
@@ -73,14 +74,14 @@ def build_notes(target: Target) -> list[str]:
 
 
 def without_bf16(workload: Workload) -> dict[str, str]:
-    """The change that moves a workload's bf16 arithmetic to fp16."""
+    """Return the change that moves a workload's bf16 arithmetic to fp16."""
     if workload.precision in QUANTIZED:
         return {"compute_dtype": "fp16"}
     return {"precision": workload.precision.replace("bf16", "fp16")}
 
 
 def _no_bitsandbytes(device: Device, versions: Mapping[str, str | None]) -> str | None:
-    """From the support table in bitsandbytes' README."""
+    """Return why bitsandbytes cannot run, by the support table in its README, or ``None``."""
     if not versions.get("bitsandbytes"):
         return "needs bitsandbytes, which is not installed"
     if device.compute_capability and device.compute_capability < (6, 0):

@@ -1,19 +1,17 @@
-"""Registering the parts of the plugin that a run with fitcheck needs."""
+"""Building the parts that a run with fitcheck needs, and registering their hooks."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
-import shutil
-import tempfile
-from pathlib import Path
-from typing import Any
 
 import pytest
 
-from .._checker import Checker
+from .._checker import Checker, make_machine, make_prober
 from .._core.errors import InvalidInput
 from .._engines import require_virtual_gpu
+from .._hardware.machine import Machine
+from .._scheduling.lease import DeviceLease
 from .hooks.busy_cards import BusyCardHooks
 from .hooks.current_card import CurrentCardHooks
 from .hooks.failure_cleanup import FailureCleanupHooks
@@ -22,83 +20,67 @@ from .hooks.metering import MeteringHooks
 from .hooks.neighbours import LastFailedHooks, TimeoutHooks
 from .hooks.reporting import ReportingHooks
 from .hooks.requirement import RequirementHooks
+from .hooks.xdist import ControllerHooks, WorkerHooks, host_folder
 from .lazy_meter import LazyMemoryMeter
 from .progress import ProgressLine
-from .settings import read_settings
-from .state import CHECKER
+from .settings import Settings, read_settings
+from .state import MACHINE
 
 
 def activate(config: pytest.Config) -> None:
+    """Build each part from those before it, and register the hooks that this process needs."""
     settings, progress = read_settings(config), ProgressLine(config)
-    worker = getattr(config, "workerinput", None)
-    checker_settings = settings.checker
-    if worker:
-        folder = _host_folder(worker["testrunuid"])
+    xdist_worker = getattr(config, "workerinput", None)
+    options, queue = settings.checker, None
+    if xdist_worker:
+        folder = host_folder(xdist_worker["testrunuid"])
         folder.mkdir(mode=0o700, exist_ok=True)
-        threads = max((os.cpu_count() or 1) // worker["workercount"], 1)
-        checker_settings = dataclasses.replace(
-            checker_settings, host_folder=folder, threads=threads
+        threads = max((os.cpu_count() or 1) // xdist_worker["workercount"], 1)
+        options = dataclasses.replace(options, host_folder=folder, threads=threads)
+    prober = make_prober(options, progress=progress)
+    config.add_cleanup(prober.close)
+    machine = config.stash[MACHINE] = make_machine(options, prober)
+    if xdist_worker:
+        from .._scheduling.device_queue import DeviceQueue
+        from .._scheduling.ledger import Ledger
+
+        queue = DeviceQueue(
+            machine, Ledger(folder, xdist_worker["workerid"]), settings.wait, progress
         )
-    checker = config.stash[CHECKER] = Checker(checker_settings, progress=progress)
-    config.add_cleanup(checker.close)
-    if checker_settings.probe == "virtual":
-        targets = [checker.named_target(name) for name in settings.targets]
-        try:
-            require_virtual_gpu(targets or [checker.local_target()])
-        except InvalidInput as error:
-            raise pytest.UsageError(f"--fitcheck-probe: {error}") from None
-    meter = LazyMemoryMeter(lambda: checker.hardware.device)
+    checker = Checker(options, machine, prober, DeviceLease(prober, queue))
+    meter = LazyMemoryMeter(lambda: machine.hardware.device)
     config.add_cleanup(meter.stop)
+    if options.probe == "virtual":
+        _require_virtual_gpu(settings, machine)
 
     # pytest calls the last of these first, so a test is set up from the bottom of the list.
-    parts: list[Any] = [TimeoutHooks(), MeteringHooks(settings, checker, meter), CurrentCardHooks()]
-    if worker:
-        from .._scheduling.ledger import Ledger
+    hooks = [TimeoutHooks(), MeteringHooks(settings, machine, meter), CurrentCardHooks()]
+    if queue:
         from .hooks.scheduling import SchedulingHooks
 
-        ledger = Ledger(folder, worker["workerid"])
-        checker.lease.lender = SchedulingHooks(settings, checker, ledger, meter, progress)
-        parts.append(checker.lease.lender)
-    parts += [
-        FitCheckHooks(settings, checker),
-        FailureCleanupHooks(ledger.holders if worker else list),
-    ]
-    parts += [RequirementHooks(settings.require, checker)] if settings.require else []
-    parts += [] if worker or settings.plan else [BusyCardHooks(checker, settings.wait, progress)]
-    parts += [settings.lane] if settings.lane else []
-    parts.append(_Remote(checker) if worker else ReportingHooks(settings, checker))
-    parts += [] if worker else [_HostFolder(config)]
-    parts += (
-        [LastFailedHooks(config.cache)] if getattr(config, "cache", None) and not worker else []
-    )
-    for part in parts:
-        config.pluginmanager.register(part, f"fitcheck-{type(part).__name__.strip('_').lower()}")
+        hooks.append(SchedulingHooks(settings, machine, queue, meter))
+    hooks.append(FitCheckHooks(settings, checker))
+    hooks.append(FailureCleanupHooks(queue.holders if queue else list))
+    if settings.require:
+        hooks.append(RequirementHooks(settings.require, machine))
+    if not (xdist_worker or settings.plan):
+        hooks.append(BusyCardHooks(machine, settings.wait, progress))
+    if settings.lane:
+        hooks.append(settings.lane)
+    if xdist_worker:
+        hooks.append(WorkerHooks(machine))
+    else:
+        hooks += [ReportingHooks(settings, checker), ControllerHooks(config)]
+        if getattr(config, "cache", None):
+            hooks.append(LastFailedHooks(config.cache))
+    for each in hooks:
+        name = type(each).__name__.removesuffix("Hooks").lower()
+        config.pluginmanager.register(each, f"fitcheck-{name}")
 
 
-class _Remote:
-    """Sends an xdist worker's own hardware to the controller."""
-
-    def __init__(self, checker: Checker) -> None:
-        self._checker = checker
-
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        vars(session.config)["workeroutput"]["fitcheck_hardware"] = (
-            self._checker.hardware.describe()
-        )
-
-
-class _HostFolder:
-    """Removes the folder that this host's workers shared."""
-
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_configure_node(self, node: Any) -> None:
-        folder = _host_folder(node.workerinput["testrunuid"])
-        self._config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
-
-
-def _host_folder(run: str) -> Path:
-    name = "".join(char for char in run if char.isalnum())
-    return Path(tempfile.gettempdir(), f"fitcheck-{name}")
+def _require_virtual_gpu(settings: Settings, machine: Machine) -> None:
+    targets = [machine.named_target(name) for name in settings.targets]
+    try:
+        require_virtual_gpu(targets or [machine.local_target()])
+    except InvalidInput as error:
+        raise pytest.UsageError(f"--fitcheck-probe: {error}") from None

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
-from typing import Any
+from types import ModuleType
 
 
 @contextlib.contextmanager
@@ -37,7 +37,9 @@ class _AfterImport:
         if self in sys.meta_path:
             sys.meta_path.remove(self)
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if name != "torch" or not self._armed:
             return None
         self._armed = False
@@ -45,15 +47,14 @@ class _AfterImport:
             spec = importlib.util.find_spec(name)
         finally:
             self._armed = True
-        loader: Any = spec and spec.loader
-        if loader is not None:
+        if spec and (loader := spec.loader):
             execute = loader.exec_module
 
-            def execute_then_call(module: Any) -> None:
+            def execute_then_call(module: ModuleType) -> None:
                 vars(loader).pop("exec_module", None)
                 execute(module)
                 if self._armed:
                     self._callback()
 
-            loader.exec_module = execute_then_call
+            vars(loader)["exec_module"] = execute_then_call
         return spec

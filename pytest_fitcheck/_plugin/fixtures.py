@@ -1,4 +1,4 @@
-"""The bodies of the fixtures."""
+"""What the fixtures ``fit`` and ``fit_hardware`` return. ``plugin.py`` declares them."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from .._core.workload import Workload, open_sizes
 from .._fit import Fit
 from .hooks.neighbours import excuse_from_health_check
 from .marker import read_marks
-from .state import CHECKER, DECISION, FIT
+from .state import DECISION, FIT, MACHINE
 
 
 def make_fit(request: pytest.FixtureRequest) -> Fit:
+    """Return the value of ``fit``: healed under fitcheck, and else as the mark gives it."""
     item = request.node
     decision = item.stash.get(DECISION, None)
     if decision is None:
@@ -35,8 +36,9 @@ def make_fit(request: pytest.FixtureRequest) -> Fit:
 
 
 def find_hardware(config: pytest.Config) -> Hardware:
-    if CHECKER in config.stash:
-        return config.stash[CHECKER].hardware
+    """Return the value of ``fit_hardware``: the run's own profile, if fitcheck is on."""
+    if MACHINE in config.stash:
+        return config.stash[MACHINE].hardware
     from .._api import profile_hardware
 
     return profile_hardware()

@@ -1,11 +1,10 @@
-"""From a marked test to its cases, and to what is done with the test."""
+"""Deciding for a marked test on each target, and choosing the case that says what happens."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import pytest
 
@@ -28,11 +27,13 @@ _WORST_FIRST = (Verdict.INVALID, *SKIPS, Verdict.HEALED, Verdict.UNKNOWN, Verdic
 
 @dataclass
 class ItemDecision:
+    """A marked test's decision on each target, and what follows for it. See ``decide_item``."""
+
     marks: ParsedMarks
     cases: list[Decision]
     deciding: Decision
     """The case that says what happens to the test."""
-    changes: dict[str, Any] = field(default_factory=dict)
+    changes: dict[str, object] = field(default_factory=dict)
     devices: Sequence[Device] = ()
     sizes: dict[str, int] = field(default_factory=dict)
     """The numbers that words such as ``"max"`` came to."""
@@ -47,21 +48,26 @@ class ItemDecision:
 
 
 def decide_item(item: pytest.Item, settings: Settings, checker: Checker) -> ItemDecision | None:
-    targets = [checker.named_target(name) for name in settings.targets]
+    """Decide for a test on each target, and on this machine if it is to run.
+
+    Return ``None`` for an unmarked test.
+    """
+    machine = checker.machine
+    targets = [machine.named_target(name) for name in settings.targets]
     try:
         marks = read_marks(item)
     except InvalidInput as error:
-        cases = [_mistake(error, target.label) for target in targets or [checker.local_target()]]
+        cases = [_mistake(error, target.label) for target in targets or [machine.local_target()]]
         return ItemDecision(ParsedMarks(Workload(), {}), cases, cases[0])
     if marks is None:
         return None
     workload, permissions = marks.workload, _permissions(item, marks, settings.heal)
 
     def recorded(target: Target) -> int | None:
-        """A run that records does not let an old figure skip the test that would correct it."""
+        """Return the recorded need, except while recording: an old figure must not skip a test."""
         if settings.record and not settings.plan:
             return None
-        return settings.recorded.need(item.nodeid, checker.kind_of(target.device), target.device)
+        return settings.recorded.need(item.nodeid, machine.kind_of(target.device), target.device)
 
     decide = functools.partial(checker.decide, doubt=changed_by_setup(item, workload))
     cases = [decide(workload, t, permissions, recorded=recorded(t)) for t in targets]
@@ -73,7 +79,7 @@ def decide_item(item: pytest.Item, settings: Settings, checker: Checker) -> Item
         return ItemDecision(marks, cases, deciding)
 
     # The test is to run here, with the setting that the smallest target healed it to.
-    local = checker.local_target(workload.device)
+    local = machine.local_target(workload.device)
     changes = deciding.changes if deciding else {}
     words = open_sizes(workload)
     largest = min((case.effective.batch_size for case in cases), default=MAX_BATCH)
@@ -85,7 +91,7 @@ def decide_item(item: pytest.Item, settings: Settings, checker: Checker) -> Item
         deciding = here
     sizes = {name: getattr(here.effective, name) for name in words}
     count = workload.gpus or 1
-    devices = checker.cards_like(local.device, count)[:count]
+    devices = machine.cards_like(local.device, count)[:count]
     return ItemDecision(marks, cases, deciding, {**changes, **here.changes}, devices, sizes, here)
 
 
@@ -94,6 +100,7 @@ def _severity(case: Decision) -> tuple[int, int]:
 
 
 def _permissions(item: pytest.Item, marks: ParsedMarks, default: str) -> Permissions:
+    """Return what healing may change: what the mark allows, of what can reach the test."""
     heal = marks.workload.heal
     takes_fit = "fit" in getattr(item, "fixturenames", ())
     reachable = set(HEALABLE if takes_fit else marks.bindings) - wide_fields(item, marks)

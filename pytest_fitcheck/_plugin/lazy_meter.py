@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class LazyMemoryMeter:
-    """Until torch is there, every reading is zero."""
+    """Measures a test's memory, as a ``Meter`` does. Readings are 0 until torch is imported."""
 
     def __init__(self, device: Callable[[], Device]) -> None:
         self.fault: str | None = None

@@ -5,10 +5,9 @@ from __future__ import annotations
 import reprlib
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -26,6 +25,8 @@ _USUAL_NAMES = {
 
 @dataclass(frozen=True)
 class ParsedMarks:
+    """What a test's marks and parameters ask for. ``read_marks`` makes it."""
+
     workload: Workload
     bindings: Mapping[str, str]
     """The parametrized argument that supplies each of these fields."""
@@ -33,11 +34,14 @@ class ParsedMarks:
 
 
 def read_marks(item: pytest.Item) -> ParsedMarks | None:
-    """``None`` for an unmarked test. Raises ``InvalidInput`` for a mistake in a mark."""
+    """Merge a test's marks and parameters into one workload, in which the closest mark wins.
+
+    Return ``None`` for an unmarked test. Raise ``InvalidInput`` for a mistake in a mark.
+    """
     marks = list(_closest_first(item))
     if not marks:
         return None
-    fields: dict[str, Any] = {}
+    fields: dict[str, object] = {}
     links: dict[str, str | None] = {}
     for mark in reversed(marks):
         given = _fields_of(mark)
@@ -64,31 +68,31 @@ def read_marks(item: pytest.Item) -> ParsedMarks | None:
         fields["model"] = (
             model if Path.cwd() == item.config.rootpath else item.config.rootpath / model
         )
-    if isinstance(fields.get("dataset"), str | Path):
+    if isinstance(dataset := fields.get("dataset"), str | Path):
         if not isinstance(fields.get("seq_len"), str) and "inputs" not in fields:
             notes.append('the dataset plays no part unless seq_len is "p95" or "max"')
-        fields["dataset"] = item.config.rootpath / Path(fields["dataset"]).expanduser()
+        fields["dataset"] = item.config.rootpath / Path(dataset).expanduser()
     return ParsedMarks(from_fields(fields), bindings, tuple(notes))
 
 
 def wide_fields(item: pytest.Item, marks: ParsedMarks) -> set[str]:
-    """Fields whose parameter is shared with other tests, and so cannot change for this one."""
+    """Return the fields whose parameter other tests share, which cannot change for this one."""
     scopes = getattr(getattr(item, "callspec", None), "_arg2scope", {})
     wide = {name for name, scope in scopes.items() if scope.value != "function"}
     return {field for field, name in marks.bindings.items() if name in wide}
 
 
 def variant(item: pytest.Item, marks: ParsedMarks) -> str:
-    """A digest of the arguments that supply no field."""
+    """Return a digest of the arguments that supply no field."""
     bound = set(marks.bindings.values())
     others = [reprlib.repr(value) for name, value in _arguments(item).items() if name not in bound]
     return f"{zlib.crc32(repr(others).encode('utf-8', 'replace')):x}"
 
 
 def pass_to_arguments(
-    item: pytest.Item, marks: ParsedMarks, effective: Workload, fields: Any
+    item: pytest.Item, marks: ParsedMarks, effective: Workload, fields: Collection[str]
 ) -> set[str]:
-    """Give healed values to the arguments that they came from. Returns the fields that arrived."""
+    """Give healed values to the arguments that they came from, and return the fields so given."""
     arguments, arrived = _arguments(item), set()
     for field in marks.bindings.keys() & set(fields):
         name, value = marks.bindings[field], getattr(effective, field)
@@ -105,7 +109,10 @@ def pass_to_arguments(
 
 
 def _closest_first(item: pytest.Item) -> Iterator[pytest.Mark]:
-    """pytest lists a ``pytest.param``'s marks after its function's, and a base class's first."""
+    """Return a test's ``fits`` marks, closest first.
+
+    pytest's own order puts a ``pytest.param``'s after its function's, and a base class's first.
+    """
     closest = list(getattr(getattr(item, "callspec", None), "marks", ()))
     for node in reversed(item.listchain()):
         if isinstance(node, pytest.Class):
@@ -118,13 +125,13 @@ def _closest_first(item: pytest.Item) -> Iterator[pytest.Mark]:
     return iter({id(mark): mark for mark in marks if mark.name == "fits"}.values())
 
 
-def _fields_of(mark: pytest.Mark) -> dict[str, Any]:
+def _fields_of(mark: pytest.Mark) -> dict[str, object]:
     if len(mark.args) > 1 or (mark.args and "model" in mark.kwargs):
         raise InvalidInput("only the model may be given by position; name the other fields")
     return {**dict(zip(["model"], mark.args, strict=False)), **mark.kwargs}
 
 
-def _links_of(params: Any) -> dict[str, str | None]:
+def _links_of(params: object) -> dict[str, str | None]:
     if not isinstance(params, Mapping) or not all(
         isinstance(v, str | None) for v in params.values()
     ):
@@ -137,23 +144,23 @@ def _links_of(params: Any) -> dict[str, str | None]:
     return dict(params)
 
 
-def _arguments(item: pytest.Item) -> dict[str, Any]:
-    arguments: dict[str, Any] = getattr(getattr(item, "callspec", None), "params", {})
+def _arguments(item: pytest.Item) -> dict[str, object]:
+    arguments: dict[str, object] = getattr(getattr(item, "callspec", None), "params", {})
     return arguments
 
 
-def _usual_name(field: str, arguments: Mapping[str, Any]) -> str | None:
+def _usual_name(field: str, arguments: Mapping[str, object]) -> str | None:
     names = (name for name in _USUAL_NAMES[field] if name in arguments)
     return next((name for name in names if name != "dtype" or _is_floating(arguments[name])), None)
 
 
-def _is_floating(value: Any) -> bool:
+def _is_floating(value: object) -> bool:
     if is_torch_dtype(value):
-        return bool(value.is_floating_point)
+        return bool(getattr(value, "is_floating_point", False))
     return isinstance(value, str) and precision_name(value) in (*FLOATS, *MIXED)
 
 
-def _bound_value(field: str, name: str, arguments: Mapping[str, Any]) -> Any:
+def _bound_value(field: str, name: str, arguments: Mapping[str, object]) -> object:
     if name not in arguments:
         if not arguments:
             raise InvalidInput(
@@ -164,7 +171,9 @@ def _bound_value(field: str, name: str, arguments: Mapping[str, Any]) -> Any:
         )
     value = arguments[name]
     try:
-        return value if value is None else (PARSERS[field](field, value), value)[1]
+        if value is not None:
+            PARSERS[field](field, value)
     except InvalidInput as error:
         source = f'it comes from the argument {name!r}; params={{"{field}": None}} unbinds that'
         raise InvalidInput(f"{error} ({source})") from None
+    return value

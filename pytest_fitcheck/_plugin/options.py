@@ -1,10 +1,9 @@
-"""The flags and their ini twins. PYTEST_DONT_REWRITE"""
+"""The flags and their settings of the same name. PYTEST_DONT_REWRITE"""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-from typing import Any
 
 import pytest
 
@@ -37,7 +36,7 @@ OPTIONS: dict[str, tuple[str | None, str]] = {
 }
 SETTINGS = {
     "fitcheck_headroom": "the share of capacity that a healed test leaves free (default 0.1)",
-    "fitcheck_max_attempts": "the most dry runs spent on healing one case (default 10)",
+    "fitcheck_max_attempts": "the most dry runs in one search for a fallback (default 10)",
     "fitcheck_wait": "the most seconds that an xdist worker waits for memory (default 1800)",
     "fitcheck_drift_tolerance": "the share by which a recorded peak may grow (default 0.1)",
     "fitcheck_lock": "the file of recorded peaks (default fitcheck.lock)",
@@ -48,17 +47,19 @@ _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
 def flag(name: str) -> str:
+    """Return the command-line spelling of a setting's name."""
     return "--" + name.replace("_", "-")
 
 
 def add_to(parser: pytest.Parser) -> None:
+    """Register every flag and setting."""
     group = parser.getgroup("fitcheck", "hardware fit of ML tests (each flag implies --fitcheck)")
     for name, (metavar, text) in OPTIONS.items():
-        kind: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true"}
-        group.addoption(flag(name), default=None, help=text, **kind)
         if metavar:
+            group.addoption(flag(name), default=None, help=text, metavar=metavar)
             parser.addini(name, text, default=None)
         else:
+            group.addoption(flag(name), default=None, help=text, action="store_true")
             parser.addini(name, text, type="bool", default=None)
     for name, text in SETTINGS.items():
         parser.addini(name, text, default=None)
@@ -111,6 +112,7 @@ def read_card_lines(config: pytest.Config) -> list[str]:
 
 
 def is_on(config: pytest.Config) -> bool:
+    """Return whether any fitcheck flag is given, or the ``fitcheck`` setting is true."""
     if any(config.getoption(name) is not None for name in OPTIONS):
         return True
     try:

@@ -13,7 +13,7 @@ _SAVE_CURSOR, _RESTORE_AND_ERASE = "\x1b7", "\x1b8\x1b[K"
 
 
 class ProgressLine:
-    """A terminal gets a note that vanishes again. A log gets a line now and then."""
+    """Shows what is being waited for: on a terminal until it ends, and in a log now and then."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config

@@ -1,4 +1,4 @@
-"""Reading the value of a flag or of its ini twin, and parsing the kinds of value."""
+"""Reading the value of a flag or of its setting, and parsing the kinds of value."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _T = TypeVar("_T")
 
 
 class Reader:
-    """A flag wins over its ini twin."""
+    """Reads and parses an option: the flag if it is given, or else the setting of that name.
+
+    A value that its parser refuses is a ``pytest.UsageError`` that names the option.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -36,11 +39,11 @@ class Reader:
 
     @property
     def writes(self) -> bool:
-        """Only the controller writes files."""
+        """Whether this process writes files. Under xdist, only the controller does."""
         return not hasattr(self._config, "workerinput")
 
     def resolve(self, name: str, text: str) -> Path:
-        """Paths in flags start at the current folder, and those in ini files at the rootdir."""
+        """Return a path from the current folder for a flag, and from the rootdir for a setting."""
         base = self._config.invocation_params.dir if self.flagged(name) else self._config.rootpath
         return base / Path(os.path.expandvars(text)).expanduser()
 
@@ -48,17 +51,18 @@ class Reader:
         return self(name, lambda text: self.resolve(name, text), None)
 
     def output(self, name: str) -> Path | None:
-        return (
-            self(name, lambda text: writable(self.resolve(name, text)), None)
-            if self.writes
-            else None
-        )
+        """Return the path of a file to write, or ``None`` if this process writes none."""
+        if not self.writes:
+            return None
+        return self(name, lambda text: writable(self.resolve(name, text)), None)
 
     def flagged(self, name: str) -> bool:
         return name in OPTIONS and self._config.getoption(name) is not None
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
+    """Return a parser that takes only these words."""
+
     def parse(text: str) -> str:
         if text not in choices:
             raise unknown_name("value", text, choices)
@@ -68,6 +72,8 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def whole_number(minimum: int) -> Callable[[str], int]:
+    """Return a parser of whole numbers from ``minimum`` up."""
+
     def parse(text: str) -> int:
         if not str(text).strip().isdecimal() or int(text) < minimum:
             raise InvalidInput(f"{text!r} is not a whole number of at least {minimum}")
@@ -84,12 +90,14 @@ def _number(text: str) -> float:
 
 
 def seconds(text: str) -> float:
+    """Parse a positive number of seconds."""
     if not _number(text) > 0:
         raise InvalidInput(f"{text!r} is not a positive number of seconds")
     return float(text)
 
 
 def a_share(text: str) -> float:
+    """Parse ``0.1`` or ``10%``."""
     text = str(text)
     share = _number(text[:-1]) / 100 if text.endswith("%") else _number(text)
     if not 0 <= share < 1:
@@ -98,11 +106,12 @@ def a_share(text: str) -> float:
 
 
 def name_list(text: str) -> list[str]:
+    """Split text at commas and line ends."""
     return [name.strip() for name in re.split("[,\n]", text) if name.strip()]
 
 
 def writable(path: Path) -> Path:
-    """Refuse now what would fail after a long run."""
+    """Return the path if it can be written, so that a long run does not fail at its end."""
     if path.is_dir():
         raise InvalidInput(f"{path} is a folder")
     if path.exists() and not path.is_file():

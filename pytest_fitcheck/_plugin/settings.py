@@ -23,6 +23,8 @@ from .reading import Reader, a_share, name_list, one_of, seconds, whole_number, 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The options of one run. ``read_settings`` makes it, and docs/reference.md explains them."""
+
     checker: CheckerSettings
     plan: bool
     targets: tuple[str, ...]
@@ -44,7 +46,7 @@ class Settings:
 
 
 def read_settings(config: pytest.Config) -> Settings:
-    """Raises ``pytest.UsageError`` for a bad value, naming the option that held it."""
+    """Return the run's options. Raise ``pytest.UsageError``, naming the option, for a bad value."""
     read = Reader(config)
     cards = read("fitcheck_cards", lambda lines: (catalogue(lines), tuple(lines))[1], ())
     limits = Limits(
@@ -96,12 +98,12 @@ def read_settings(config: pytest.Config) -> Settings:
 
 
 def _heal(text: str) -> str:
-    """The marker's ``True`` and ``False`` mean the same here."""
+    """Parse ``--fitcheck-heal``, which also takes the marker's ``True`` and ``False``."""
     return one_of("safe", "all", "off")({"true": "all", "false": "off"}.get(text.lower(), text))
 
 
 def _gates(read: Reader, plan: bool) -> Gates:
-    """A plan fails on ``unknown`` unless it is told to fail on ``none``."""
+    """Return the gates. A plan fails on ``unknown`` unless it is told to fail on ``none``."""
 
     def word(text: str) -> str:
         return "none" if text.lower() == "false" else one_of(*CONDITIONS, "none")(text)

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import pytest
 
 if TYPE_CHECKING:
-    from .._checker import Checker
     from .._core.device import Device
+    from .._core.records import ReportRecord
     from .._fit import Fit
+    from .._hardware.machine import Machine
     from .item_decision import ItemDecision
 
-CHECKER: pytest.StashKey[Checker] = pytest.StashKey()
+MACHINE: pytest.StashKey[Machine] = pytest.StashKey()
 DECISION: pytest.StashKey[ItemDecision | None] = pytest.StashKey()
 FIT: pytest.StashKey[Fit] = pytest.StashKey()
 CARD: pytest.StashKey[Device] = pytest.StashKey()
 """The first device that a test was granted."""
 PEAK: pytest.StashKey[int] = pytest.StashKey()
 HALT: pytest.StashKey[tuple[BaseException, str | None]] = pytest.StashKey()
+"""What ``halt`` raised, and its status."""
 
 
 def halt(item: pytest.Item, outcome: BaseException, status: str | None = None) -> NoReturn:
@@ -27,7 +29,13 @@ def halt(item: pytest.Item, outcome: BaseException, status: str | None = None) -
     raise outcome
 
 
-def record_of(report: pytest.TestReport) -> dict[str, Any]:
-    """fitcheck's part of a report. It holds plain data, which xdist carries along."""
-    record: dict[str, Any] = vars(report).setdefault("fitcheck", {})
+def record_of(report: pytest.TestReport) -> ReportRecord:
+    """Return fitcheck's part of a report, to write to. xdist carries it to the controller."""
+    record: ReportRecord = vars(report).setdefault("fitcheck", {})
+    return record
+
+
+def record_in(report: pytest.TestReport) -> ReportRecord:
+    """Return fitcheck's part of a report, or an empty record, and leave the report as it is."""
+    record: ReportRecord = getattr(report, "fitcheck", {})
     return record

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
-from typing import Any, Protocol
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -15,44 +15,42 @@ from .._core.units import MIB
 from .._core.workload import Workload
 from .._hardware import nvml
 from .._worker.prober import Prober
+from .._worker.protocol import Conditions
+
+if TYPE_CHECKING:  # it imports filelock, which a run without xdist does not need
+    from .device_queue import DeviceQueue
 
 _RETURN_SECONDS = 10.0
 _NOISE = 64 * MIB
 
 
-class Lender(Protocol):
-    """Shares the host's devices with other processes."""
-
-    def lease(self, target: Target, *, whole_host: bool) -> Device: ...
-
-    def end_lease(self) -> None: ...
-
-
 class DeviceLease:
-    def __init__(self, prober: Prober) -> None:
-        self.lender: Lender | None = None
+    """Holds a device from a workload's first real dry run until ``release``.
+
+    With a ``queue``, no other process of the run uses it, so running out of memory is evidence.
+    """
+
+    def __init__(self, prober: Prober, queue: DeviceQueue | None = None) -> None:
         self._prober = prober
+        self._queue = queue
         self._leased: Device | None = None
         self._held_before: dict[str | None, int | None] = {}
 
     def measure(self, workload: Workload, target: Target) -> Result:
-        """The device is taken only if the result is not cached, and kept until ``release``."""
+        """Dry-run a workload on the device, which is taken only if no result is stored."""
 
-        def prepare() -> dict[str, Any]:
-            if self.lender and not self._leased:
-                self._leased = self.lender.lease(target, whole_host=bool(workload.parallel))
+        def take_device() -> Conditions:
+            if self._queue and not self._leased:
+                count = target.count if workload.parallel else 1
+                self._leased = self._queue.acquire(target, "a dry run", 0, count, exclusive=True)[0]
             device = self._leased or target.device
             if device.kind == "cuda" and device.uuid not in self._held_before:
                 self._held_before[device.uuid] = _held_on(device.uuid)
             held = self._held_before.get(device.uuid)
             own = _own_contexts(device) if held else 0
-            return {
-                "device": vars(device),
-                "others_bytes": held and max(held - own, 0),
-                "own_bytes": own,
-            }
+            return Conditions(device, held and max(held - own, 0), own)
 
-        return self._prober.measure(workload, target, prepare)
+        return self._prober.measure(workload, target, take_device)
 
     def release(self) -> None:
         """End the worker on the card, and wait a while for the driver to free what it held."""
@@ -64,9 +62,9 @@ class DeviceLease:
                 if (_held_on(uuid) or 0) <= before + _NOISE:
                     break
                 time.sleep(0.05)
-        if self.lender and self._leased:
+        if self._queue and self._leased:
             self._leased = None
-            self.lender.end_lease()
+            self._queue.release()
 
 
 def _own_contexts(device: Device) -> int:

@@ -22,7 +22,10 @@ _POLL_SECONDS = 0.02
 
 
 class Ledger:
-    """Each process writes only its own entry. That of a dead one is dropped by the next reader."""
+    """Reads and writes what each process holds and waits for, under a file lock.
+
+    Each process writes only its own entry. That of a dead one is dropped by the next reader.
+    """
 
     def __init__(self, folder: Path, name: str) -> None:
         self._path = folder / "ledger.json"
@@ -33,7 +36,7 @@ class Ledger:
     def acquire(
         self, claim: Claim, activity: str, timeout: float, tick: Callable[[float], None]
     ) -> list[str]:
-        """Wait for a share, and return the devices that it is on."""
+        """Wait for a share, and return its devices. Raise ``WaitExpired`` after ``timeout``."""
         me, start = self._me, time.monotonic()
         me.activity, me.share, me.idle_since = activity, {}, None
         me.waiting_for = list(claim.capacities)
@@ -59,14 +62,14 @@ class Ledger:
             self.release(me.resident)
             raise
 
-    def work(self, activity: str) -> None:
-        """Say that this process is busy without a share, if it holds anything to wait for."""
+    def note_activity(self, activity: str) -> None:
+        """Record that this process is running a test, so that others wait for what it holds."""
         if self._me.resident:
             with self._opened():
                 self._me.activity, self._me.idle_since = activity, None
 
     def release(self, resident: Mapping[str, int] | None = None) -> None:
-        """Give the share back, and say what stays."""
+        """End this process's share, and record the bytes that stay ``resident`` on each device."""
         me = self._me
         stays = me.resident if resident is None else {k: v for k, v in resident.items() if v}
         if me.share or me.resident or stays or me.waiting_since:
@@ -74,15 +77,15 @@ class Ledger:
                 self._me = Holder(me.name, resident=stays, idle_since=time.time())
 
     def holders(self) -> list[str]:
-        """The other processes that hold something, in words."""
+        """Return the other processes that hold something, in words."""
         with self._opened() as others:
-            return [
-                f"{other.name} ({other.activity or 'between tests'}, "
-                + ("exclusive" if other.exclusive else format_size(size))
-                + ")"
-                for other in others
-                if (size := sum(map(other.holds, {*other.share, *other.resident}))) or other.share
-            ]
+            lines = []
+            for other in others:
+                size = sum(map(other.holds, {*other.share, *other.resident}))
+                if size or other.share:
+                    held = "exclusive" if other.exclusive else format_size(size)
+                    lines.append(f"{other.name} ({other.activity or 'between tests'}, {held})")
+            return lines
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[list[Holder]]:

@@ -1,4 +1,4 @@
-"""Who may use a host's devices now."""
+"""The rule for which process gets memory on a host's devices, and which has to wait."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ class Holder:
 
 @dataclass(frozen=True)
 class Claim:
+    """A request for ``size`` bytes on each of ``count`` devices, or for the devices whole."""
+
     capacities: Mapping[str, int]
     """The devices that would do."""
     size: int
@@ -36,7 +38,7 @@ class Claim:
 
 
 def grant(me: Holder, claim: Claim, others: Sequence[Holder], now: float) -> list[str] | None:
-    """The devices that ``me`` gets, all at once, or ``None`` if it has to wait.
+    """Return the devices that ``me`` gets, all at once, or ``None`` if it has to wait.
 
     Claims are served in the order that they were made, so that none starves.
     """
@@ -64,6 +66,6 @@ def grant(me: Holder, claim: Claim, others: Sequence[Holder], now: float) -> lis
 
 
 def _may_release(holder: Holder, device: str, now: float) -> bool:
-    """Whether waiting could free what it holds. If all holders wait, the oldest has to run."""
+    """Return whether waiting could free a holder's memory. If all wait, the oldest has to run."""
     idle = holder.idle_since is not None and now - holder.idle_since > _IDLE_SECONDS
     return holder.holds(device) > 0 and holder.waiting_since is None and not idle

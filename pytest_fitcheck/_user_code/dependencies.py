@@ -22,6 +22,7 @@ Dependencies = Mapping[str, str | None]
 
 
 def unchanged(dependencies: Dependencies) -> bool:
+    """Return whether each dependency still has the state that it had."""
     return all(state_of(name) == state for name, state in dependencies.items())
 
 
@@ -53,7 +54,7 @@ def _folder(path: str) -> str:
 
 
 def _variable(name: str) -> str | None:
-    """Only a digest is stored, since the value may be a token."""
+    """Return a digest of a variable, and never its value, which may be a secret."""
     return _hash(os.fsencode(os.environ[name])) if name in os.environ else None
 
 

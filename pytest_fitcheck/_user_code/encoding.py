@@ -1,51 +1,83 @@
-"""What crosses the pipe to the worker: JSON, one message a line, and never a pickle."""
+"""A workload as data that can cross to the worker. Functions travel as a file and a name."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 import inspect
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
-from .._core.device import on_virtual_cards
+import msgspec
+
 from .._core.errors import InvalidInput
 from .._core.fields import is_config
-from .._core.result import DEVICE, MEASURED, META, VIRTUAL, Outcome, Result, source_of
-from .._core.workload import Workload
+from .._core.workload import Workload, from_fields
 from .reads import MAIN_IN_WORKER, Place, Value, list_reads
 
-PREFIX = b"fitcheck:"
-"""Starts each reply, which tells it from whatever a start-up script has printed."""
-
+_CODE = ("model", "inputs", "step")
 # These choose a target or a fallback. They cannot change what one dry run finds.
 _NOT_SENT = ("heal", "device", "memory", "exclusive")
-_CODE = ("model", "inputs", "step")
 
 
-def encode_workload(workload: Workload) -> dict[str, Any]:
-    data = {name: value for name, value in vars(workload).items() if name not in _NOT_SENT}
-    data["gpus"] = workload.gpus if workload.parallel else None
-    model = workload.model
+class Reference(msgspec.Struct, frozen=True):
+    """Where a function or a class is defined."""
+
+    module: str
+    name: str
+    file: str
+
+
+class EncodedConfig(msgspec.Struct, frozen=True):
+    """The contents of a transformers config."""
+
+    values: dict[str, object]
+    attention: str | dict[str, str] | None
+
+
+class EncodedWorkload(msgspec.Struct, frozen=True):
+    """Made by ``encode_workload``, and turned back by ``decode_workload``."""
+
+    fields: dict[str, object]
+    """The fields that hold plain values."""
+    code: dict[str, Reference]
+    """The fields that hold a function. For a config, ``model`` has its class."""
+    config: EncodedConfig | None
+    reads: list[tuple[Place, Value]]
+    """The values that the functions reach in the test's process."""
+
+    @property
+    def has_user_code(self) -> bool:
+        """Whether it names a function or a class from outside transformers."""
+        return any(not code.module.startswith("transformers.") for code in self.code.values())
+
+    def without_code(self) -> Workload:
+        """Return the workload without its functions or config, which takes no import."""
+        return from_fields(self.fields)
+
+
+def encode_workload(workload: Workload) -> EncodedWorkload:
+    """Return a workload as data. Raise ``InvalidInput`` for a function that cannot be imported."""
+    functions, model, config = functions_of(workload), workload.model, None
+    code = {name: _reference(function, name) for name, function in functions.items()}
+    fields = dict(vars(workload), gpus=workload.gpus if workload.parallel else None)
     if is_config(model):
-        data["model"] = {
-            "class": _reference(type(model), "the config's class"),
-            "config": json.loads(json.dumps(model.to_dict(), default=str)),
-            "attention": getattr(model, "_attn_implementation", None),
-        }
+        code["model"] = _reference(type(model), "the config's class")
+        values = json.loads(json.dumps(model.to_dict(), default=str))
+        config = EncodedConfig(values, getattr(model, "_attn_implementation", None))
     elif isinstance(model, str) and os.path.exists(folder := os.path.expanduser(model)):  # noqa: PTH110, PTH111
-        data["model"] = os.path.abspath(folder)  # noqa: PTH100 (pathlib is several times slower)
+        fields["model"] = os.path.abspath(folder)  # noqa: PTH100 (pathlib is several times slower)
     if workload.dataset:
-        data["dataset"] = str(Path(workload.dataset).expanduser().absolute())
-    functions = functions_of(workload)
-    data |= {name: _reference(function, name) for name, function in functions.items()}
-    reads = list_reads(functions).values if functions else {}
-    return data | {"reads": [[*place, *value] for place, value in reads.items()]}
+        fields["dataset"] = str(Path(workload.dataset).expanduser().absolute())
+    for name in (*_NOT_SENT, *code):
+        del fields[name]
+    reads = list(list_reads(functions).values.items()) if functions else []
+    return EncodedWorkload(fields, code, config, reads)
 
 
 def functions_of(workload: Workload) -> dict[str, object]:
@@ -54,52 +86,22 @@ def functions_of(workload: Workload) -> dict[str, object]:
     return {name: value for name, value in values.items() if callable(value)}
 
 
-def decode_reads(rows: Sequence[Sequence[Any]]) -> dict[Place, Value]:
-    return {Place(module, file, tuple(steps)): Value(*rest) for module, file, steps, *rest in rows}
-
-
-def import_functions(data: Mapping[str, Any]) -> dict[str, object]:
+def import_functions(encoded: EncodedWorkload) -> dict[str, object]:
     """Import the functions that an encoded workload names, or the class of its config."""
-    references = {name: data[name] for name in _CODE if isinstance(data[name], dict)}
-    return {name: _resolve(value.get("class", value)) for name, value in references.items()}
+    return {name: _resolve(reference) for name, reference in encoded.code.items()}
 
 
-def decode_workload(data: Mapping[str, Any], functions: Mapping[str, Any]) -> Workload:
+def decode_workload(encoded: EncodedWorkload, functions: Mapping[str, object]) -> Workload:
     """Return the workload, given what ``import_functions`` returned for it."""
-    fields = {name: value for name, value in data.items() if name != "reads"} | dict(functions)
-    if isinstance(model := data["model"], dict) and "config" in model:
-        fields["model"] = functions["model"].from_dict(model["config"])
-        if model["attention"]:
-            fields["model"]._attn_implementation = model["attention"]
-    return Workload(**fields)
+    fields = {**encoded.fields, **functions}
+    if encoded.config:
+        config = fields["model"] = getattr(functions["model"], "from_dict")(encoded.config.values)  # noqa: B009
+        if encoded.config.attention:
+            config._attn_implementation = encoded.config.attention
+    return from_fields(fields)
 
 
-def engine_of(request: Mapping[str, Any]) -> str:
-    """Return the engine that answers a request. On virtual cards, no run on a card is real."""
-    if request["do"] != MEASURED:
-        return VIRTUAL if request["do"] == VIRTUAL else META
-    return VIRTUAL if on_virtual_cards() and request["device"]["kind"] == "cuda" else DEVICE
-
-
-def unanswered(request: Mapping[str, Any], message: str) -> Result:
-    """Return the result of a dry run that was lost for a cause that may pass."""
-    engine = engine_of(request)
-    return Result(
-        outcome=Outcome.UNKNOWN,
-        source=source_of(engine),
-        engine=engine,
-        message=message,
-        transient=True,
-    )
-
-
-def runs_user_code(data: Mapping[str, Any]) -> bool:
-    """Whether an encoded workload names a function or a class from outside transformers."""
-    references = [data[name] for name in _CODE if isinstance(data[name], dict)]
-    return any(not r.get("class", r)["module"].startswith("transformers.") for r in references)
-
-
-def _reference(function: Any, field: str) -> dict[str, str]:
+def _reference(function: object, field: str) -> Reference:
     name = getattr(function, "__qualname__", "<")
     module = sys.modules.get(getattr(function, "__module__", None) or "")
     # Of two test files with one name, only the later is in sys.modules.
@@ -114,26 +116,22 @@ def _reference(function: Any, field: str) -> dict[str, str]:
             f"import it; {getattr(function, '__qualname__', type(function).__name__)} is not"
             + (" (a decorator needs functools.wraps)" if wrapper else "")
         )
-    return {"module": function.__module__, "name": name, "file": str(Path(file).resolve())}
+    return Reference(function.__module__, name, str(Path(file).resolve()))
 
 
 def _closed_over(function: object) -> list[object]:
-    return (
-        list(inspect.getclosurevars(function).nonlocals.values())
-        if inspect.isfunction(function)
-        else []
-    )
+    if not inspect.isfunction(function):
+        return []
+    return list(inspect.getclosurevars(function).nonlocals.values())
 
 
-def _resolve(reference: Mapping[str, str]) -> Any:
-    found: Any = import_file(reference["module"], Path(reference["file"]))
-    for part in reference["name"].split("."):
-        found = getattr(found, part)
-    return found
+def _resolve(reference: Reference) -> object:
+    module: object = import_file(reference.module, Path(reference.file))
+    return functools.reduce(getattr, reference.name.split("."), module)
 
 
 def import_file(name: str, file: Path) -> ModuleType:
-    """The module in ``file``, under the name that pytest gave it, in any import mode."""
+    """Import the module in ``file`` under the name that pytest gave it, in any import mode."""
     if name == "__main__":
         name = MAIN_IN_WORKER
     elif name.startswith("transformers."):

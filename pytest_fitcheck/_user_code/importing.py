@@ -7,7 +7,6 @@ import dataclasses
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 
@@ -15,7 +14,7 @@ from .._core.errors import Undecidable, one_line
 from .._core.project import is_users_module
 from .._core.workload import Workload
 from .._simulator.presence import cuda_present
-from . import encoding as wire
+from .encoding import EncodedWorkload, decode_workload, import_functions
 from .reads import Place, Reads, Value, list_reads
 from .restoring import describe_at, differing, restore
 
@@ -35,25 +34,25 @@ class UserCode:
 
 
 @contextlib.contextmanager
-def imported(data: Mapping[str, Any], *, cuda: bool | None, local: bool) -> Iterator[UserCode]:
+def imported(encoded: EncodedWorkload, *, cuda: bool | None, local: bool) -> Iterator[UserCode]:
     """Import a workload's functions, give them the test's values, and set those back afterwards.
 
     ``cuda`` is what the user's modules are told if they ask for a GPU; ``None`` is the truth.
     ``local`` says that the test's own process is told the same. Raise ``Undecidable`` if the
     functions cannot be imported, or would run other code than the test will.
     """
-    wanted = wire.decode_reads(data["reads"])
-    functions = _import(data, cuda)
-    if not wire.runs_user_code(data):
-        yield UserCode(wire.decode_workload(data, functions))
+    wanted = dict(encoded.reads)
+    functions = _import(encoded, cuda)
+    if not encoded.has_user_code:
+        yield UserCode(decode_workload(encoded, functions))
         return
     with _answering(cuda):
         patched = _patched(wanted, functions)
     if patched and _imported_with_cuda - {False} and not local:
         # A value may differ because the target has a card, so compare without one.
         with _answering(False):
-            patched = _patched(wanted, _import(data, False))
-        functions = _import(data, cuda)
+            patched = _patched(wanted, _import(encoded, False))
+        functions = _import(encoded, cuda)
     own = list_reads(functions).values
     modules, modes = {"", *sys.modules}, _modes()
     wrong = restore(patched, functions)
@@ -65,7 +64,7 @@ def imported(data: Mapping[str, Any], *, cuda: bool | None, local: bool) -> Iter
             "than the test",
             transient=True,
         )
-    code = UserCode(wire.decode_workload(data, functions))
+    code = UserCode(decode_workload(encoded, functions))
     yield code
     code.reads = list_reads(functions)
     restore(own, functions)
@@ -74,24 +73,24 @@ def imported(data: Mapping[str, Any], *, cuda: bool | None, local: bool) -> Iter
     code.left_state = changed or _modes() != modes
 
 
-def _import(data: Mapping[str, Any], cuda: bool | None) -> dict[str, object]:
-    """A line such as ``DEVICE = "cuda" if torch.cuda.is_available() else "cpu"`` runs at import.
+def _import(encoded: EncodedWorkload, cuda: bool | None) -> dict[str, object]:
+    """Import a workload's functions, afresh if their modules got another answer about a GPU.
 
-    So the user's modules are imported again when the answer changes.
+    A line such as ``DEVICE = "cuda" if torch.cuda.is_available() else "cpu"`` runs only at import.
     """
-    if wire.runs_user_code(data) and _imported_with_cuda - {cuda}:
+    if encoded.has_user_code and _imported_with_cuda - {cuda}:
         _imported_with_cuda.clear()
         for name, module in list(sys.modules.items()):
             namespace = getattr(module, "__dict__", {})
             if is_users_module(namespace) and namespace["__file__"].endswith(".py"):
                 del sys.modules[name]
-    if wire.runs_user_code(data):
+    if encoded.has_user_code:
         from . import mark_decorator
 
         mark_decorator.install()
     try:
         with _answering(cuda):
-            return wire.import_functions(data)
+            return import_functions(encoded)
     except BaseException as error:  # pytest's skip is not an Exception
         message = f"the worker could not import what the mark names: {one_line(error)}"
         raise Undecidable(message, transient=True) from error

@@ -277,7 +277,7 @@ def _summary(value: object) -> str:
 
 
 def _own_names(cls: type) -> list[str]:
-    """Leave out what Python and pytest add to a class as it is used."""
+    """Return a class's attribute names, less those that Python and pytest add as it is used."""
     return [
         name
         for name, value in vars(cls).items()
@@ -308,7 +308,7 @@ def _is_literal(value: object, depth: int = 8) -> bool:
 
 
 def _literal_text(value: object) -> str:
-    """A set's order differs between processes."""
+    """Return a literal's repr, with a set sorted, since its order differs between processes."""
     if isinstance(value, set) and value:
         return f"{{{', '.join(sorted(map(repr, value)))}}}"
     return repr(value)
@@ -335,5 +335,5 @@ def _is_routine(value: object) -> bool:
 
 
 def _is_a(value: object, *names: str) -> bool:
-    """Class names stand in for classes, so that no library has to be imported."""
+    """Return whether a value's class or a base has one of these names. No library is imported."""
     return any(base.__name__ in names for base in type(value).__mro__)

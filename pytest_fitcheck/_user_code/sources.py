@@ -24,7 +24,10 @@ _IN_ENVIRON = ("os", "collections.abc", "_collections_abc")
 
 
 class Sources:
-    """Keeps all that it has seen, since the user's modules stay imported."""
+    """Records the files, modules and variables that the user's code reads.
+
+    It keeps all that it has seen, since the user's modules stay imported between dry runs.
+    """
 
     def __init__(self) -> None:
         self._code: dict[str, str | None] = {}
@@ -91,7 +94,7 @@ class Sources:
         return call
 
     def _note_variable(self, name: str | None = None) -> None:
-        """Libraries copy the whole environment for child processes, which changes no result."""
+        """Record a read of one variable, or of all, unless a library copies them for a child."""
         frame = sys._getframe(2)
         while frame.f_back and frame.f_globals.get("__name__") in _IN_ENVIRON:
             frame = frame.f_back
@@ -135,6 +138,6 @@ def _serves_user(frame: FrameType | None) -> bool:
 
 
 def _is_users(package: str) -> bool:
-    """A folder with no ``__init__.py`` has no file to tell by."""
+    """Return whether a package is the project's, by its folders: it may have no file."""
     folders = getattr(sys.modules.get(package), "__path__", ())
     return any(is_project_file(str(folder)) for folder in folders) and package not in LIBRARIES

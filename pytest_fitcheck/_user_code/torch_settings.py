@@ -42,6 +42,7 @@ def settings_kept() -> Iterator[dict[str, bool | str]]:
 
 
 def apply_settings(settings: Mapping[str, bool | str]) -> None:
+    """Give torch these settings. It has to be imported already."""
     torch, current = sys.modules["torch"], _current()
     for name, value in settings.items():
         if value != current[name]:

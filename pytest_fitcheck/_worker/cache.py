@@ -10,7 +10,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from .._core.device import on_virtual_cards
 from .._core.files import write_atomically
@@ -31,12 +32,14 @@ _RELEVANT_VARIABLES = (
 )
 
 
-def digest(data: Any) -> str:
-    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:32]
+def digest(data: object) -> str:
+    """Return a cache key for plain data, dataclasses and requests."""
+    text = json.dumps(msgspec.to_builtins(data), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def software() -> str:
-    """A digest of fitcheck's own code, Python, every installed release and torch's variables."""
+    """Return a digest of fitcheck's code, Python, every installed release and torch's variables."""
     releases: list[str] = []
     for entry in sys.path:
         with contextlib.suppress(OSError):
@@ -49,12 +52,15 @@ def software() -> str:
 
 
 class Cache:
-    """An entry that is damaged or out of date is a miss, and one that cannot be saved is lost."""
+    """A folder with one JSON file for each key. With no folder, nothing is stored.
+
+    An entry that is damaged or out of date is a miss, and one that cannot be saved is dropped.
+    """
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
 
-    def get(self, key: str) -> tuple[Any, Dependencies] | None:
+    def get(self, key: str) -> tuple[object, Dependencies] | None:
         """Return an entry's value and what it depends on, or ``None`` for a miss."""
         if self._folder is None:
             return None
@@ -67,17 +73,21 @@ class Cache:
         value, dependencies = json.loads(body)
         return (value, dependencies) if unchanged(dependencies) else None
 
-    def put(self, key: str, value: Any, dependencies: Dependencies) -> None:
+    def put(self, key: str, value: object, dependencies: Dependencies) -> None:
+        """Store a value, which holds for as long as its dependencies keep their states."""
         if self._folder is not None:
-            body = json.dumps([value, dependencies]).encode()
+            body = json.dumps([msgspec.to_builtins(value), dependencies]).encode()
             with contextlib.suppress(OSError):
                 write_atomically(
                     self._folder / f"{key}.json", _checksum(key, body) + b"\n" + body, durable=False
                 )
 
     @contextlib.contextmanager
-    def turn(self, key: str, patience: float, tick: Callable[[], None]) -> Iterator[None]:
-        """Wait while another process works out the same entry. It may have been suspended."""
+    def lock(self, key: str, patience: float, tick: Callable[[], None]) -> Iterator[None]:
+        """Lock a key, so that two processes do not work out the same entry.
+
+        After ``patience`` seconds, go on without the lock: its holder may have been suspended.
+        """
         import filelock
 
         deadline = time.monotonic() + patience

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import os
 import queue
 import signal
@@ -14,14 +15,17 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TypeVar
 
 import psutil
 
 from .._core.errors import InvalidInput, Undecidable
 from .._core.units import format_size
-from .._user_code.encoding import PREFIX, runs_user_code
+from .._user_code.encoding import EncodedWorkload
+from . import protocol
 
+_LOG = logging.getLogger("pytest_fitcheck")
+_Reply = TypeVar("_Reply", protocol.Inspected, protocol.Imported, protocol.Answer)
 _INSIDE = "FITCHECK_WORKER"
 _FIXED = {
     _INSIDE: "1",
@@ -42,7 +46,7 @@ _READ_AT_START = ("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "XDG_", "CUDA_VISIBLE"
 
 
 class Worker:
-    """Starts on the first question, and again on the one after a crash."""
+    """A process that answers requests. It starts on the first, and again after a crash."""
 
     def __init__(self, environ: Mapping[str, str] | None = None) -> None:
         self._environ = dict(environ or {})
@@ -50,15 +54,16 @@ class Worker:
 
     def ask(
         self,
-        request: Mapping[str, Any],
+        request: protocol.Request,
+        reply_type: type[_Reply],
         *,
         timeout: float,
         ram_limit: int | None = None,
         tick: Callable[[], None] = lambda: None,
-    ) -> dict[str, Any]:
-        """The reply to ``request``. ``tick`` is called while waiting for it.
+    ) -> _Reply:
+        """Return the reply to ``request``. ``tick`` is called while waiting for it.
 
-        Raises ``Undecidable`` if the worker dies, hangs, or grows by more than ``ram_limit``.
+        Raise ``Undecidable`` if the worker dies, hangs, or grows by more than ``ram_limit``.
         """
         if os.environ.get(_INSIDE):
             raise InvalidInput(
@@ -68,22 +73,25 @@ class Worker:
         environ = {**os.environ, **self._environ, **_FIXED}
         variables = {k: v for k, v in environ.items() if k.startswith(_READ_AT_START)}
         place = [str(Path.cwd()), *map(str, sys.path)]
-        compiles = "workload" in request and bool(request["workload"]["compile"])
+        workload = _workload_in(request)
+        compiles = bool(workload and workload.fields["compile"])
         if self._running and not self._running.serves(variables, place, compiles=compiles):
             self.close()
         try:
             self._running = self._running or _Process(environ, variables)
             self._running.ran_eagerly |= not compiles
-            if "workload" in request and runs_user_code(request["workload"]):
+            if workload and workload.has_user_code:
                 self._running.project = place
-            message = {**request, "environ": environ, "place": place}
-            reply = self._running.exchange(message, timeout, ram_limit, tick)
+            envelope = protocol.Envelope(request, environ, place[0], place[1:])
+            reply = protocol.decode(
+                self._running.exchange(envelope, timeout, ram_limit, tick), reply_type
+            )
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
                 raise Undecidable(f"the worker did not start: {error}", transient=True) from error
             raise
-        if reply.get("spent"):  # the dry run left something that would change the next
+        if isinstance(reply, protocol.Answer) and reply.spent:
             self.close()
         return reply
 
@@ -94,7 +102,15 @@ class Worker:
             running.kill()
 
 
+def _workload_in(request: protocol.Request) -> EncodedWorkload | None:
+    if isinstance(request, protocol.Ask):
+        return request.question.subject.workload
+    return request.workload if isinstance(request, protocol.ImportLibraries) else None
+
+
 class _Process:
+    """One life of a worker, with the guard that kills it if this process dies."""
+
     def __init__(self, environ: Mapping[str, str], variables: Mapping[str, str]) -> None:
         self.project: list[str] | None = None
         """The working folder and import path of the user's code, once it has imported any."""
@@ -119,29 +135,33 @@ class _Process:
         )
         self._replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         threading.Thread(target=self._read, args=[self._process.stdout], daemon=True).start()
+        _LOG.debug("worker %d started", self._process.pid)
 
     def serves(self, variables: Mapping[str, str], place: list[str], *, compiles: bool) -> bool:
+        """Return whether it would answer such a request as a new process would."""
         usable = self._process.poll() is None and not (compiles and self.ran_eagerly)
         return usable and variables == self._variables and self.project in (None, place)
 
     def exchange(
-        self, request: Mapping[str, Any], timeout: float, ram: int | None, tick: Callable[[], None]
-    ) -> dict[str, Any]:
+        self, envelope: protocol.Envelope, timeout: float, ram: int | None, tick: Callable[[], None]
+    ) -> bytes:
+        """Send a request and return the reply's line. Raise ``Undecidable`` if none comes."""
         assert self._process.stdin is not None
+        asked = getattr(envelope.request, "question", envelope.request)
+        _LOG.debug("worker %d is asked: %s", self._process.pid, type(asked).__name__)
         deadline, start = time.monotonic() + timeout, self._resident()
         with contextlib.suppress(OSError):  # a dead worker is reported below
-            self._process.stdin.write(json.dumps(request).encode() + b"\n")
+            self._process.stdin.write(protocol.encode(envelope) + b"\n")
             self._process.stdin.flush()
         while True:
             with contextlib.suppress(queue.Empty):
                 line = self._replies.get(timeout=_POLL_SECONDS)
                 if line is None:
-                    raise self._death()
-                reply: dict[str, Any] = json.loads(line)
-                return reply
+                    raise self._crash_error()
+                return line
             tick()
             if self._process.poll() is not None and self._replies.empty():
-                raise self._death()
+                raise self._crash_error()
             if time.monotonic() > deadline:
                 message = f"the dry run timed out after {timeout:g} s (fitcheck_timeout)"
                 raise Undecidable(message, transient=True)
@@ -152,6 +172,7 @@ class _Process:
                 raise Undecidable(message, transient=True)
 
     def kill(self) -> None:
+        _LOG.debug("worker %d is ended", self._process.pid)
         children = []
         with contextlib.suppress(psutil.Error):
             if self._process.poll() is None:
@@ -173,8 +194,8 @@ class _Process:
     def _read(self, stream: IO[bytes]) -> None:
         with stream:
             for line in stream:
-                if line.startswith(PREFIX):
-                    self._replies.put(line[len(PREFIX) :])
+                if line.startswith(protocol.PREFIX):
+                    self._replies.put(line[len(protocol.PREFIX) :])
         self._replies.put(None)
 
     def _resident(self) -> int:
@@ -188,7 +209,8 @@ class _Process:
                     total += memory.rss - getattr(memory, "shared", 0)
         return total
 
-    def _death(self) -> Undecidable:
+    def _crash_error(self) -> Undecidable:
+        """Return the error for a worker that has died, with its status and its last output."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         status = self._process.returncode

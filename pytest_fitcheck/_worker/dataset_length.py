@@ -11,6 +11,7 @@ from .._simulator import simulated
 
 
 def dataset_length(workload: Workload, device: Device) -> Result:
+    """Return a result whose ``defaults`` hold the length, cut to what the model takes."""
     limit, notes = None, []
     if workload.model is not None:
         survey = simulated.profile(workload.replace(seq_len=None, batch_size=1, lora=False), device)

@@ -1,47 +1,64 @@
-"""Dry runs on request: from memory, from the cache, or from a worker."""
+"""Getting a dry run's result: from memory, from the cache, or from a worker."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import logging
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from .._core.device import Target, device_from_json
+import msgspec
+
+from .._core.device import Accelerators, Target
 from .._core.errors import Undecidable
-from .._core.result import MEASURED, SIMULATED, VIRTUAL, Outcome, Result
+from .._core.result import Outcome, Result
 from .._core.units import MIB
 from .._core.workload import Workload, training
+from .._hardware.profile import Fingerprint
 from .._user_code.dependencies import CURRENT_TEST, VARIABLE, Dependencies, state_of, unchanged
-from .._user_code.encoding import encode_workload, runs_user_code, unanswered
+from .._user_code.encoding import encode_workload
 from .._user_code.torch_settings import changed_settings
+from . import protocol
 from .cache import Cache, digest, software
 from .client import Worker
+from .protocol import Answer, Conditions, Question, Subject
 from .virtual_workers import VirtualWorkers
 
 Progress = Callable[[str | None, float], None]
 """Told what is being waited for and for how many seconds, and ``None`` when the wait is over."""
 
-Prepare = Callable[[], Mapping[str, Any]]
-"""Called only if a dry run is needed. What it returns joins the request, but not the cache key."""
-
+_LOG = logging.getLogger("pytest_fitcheck")
 _START_SECONDS = 300.0  # importing torch from a cold network drive is no fault of a dry run
 _RAM_MARGIN = 256 * MIB
 _NO_CARDS = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}  # Windows drops ""
+_IN_WORDS: dict[type, str] = {
+    protocol.Simulate: "simulated",
+    protocol.RunVirtually: "virtual GPU",
+    protocol.Measure: "measured",
+    protocol.ProfileModel: "profile",
+    protocol.CheckSafety: "safety",
+    protocol.PredictBatch: "predict",
+    protocol.DatasetLength: "dataset",
+}
 
 
 def host_worker(threads: int | None = None) -> Worker:
-    """A worker for simulations and CPU runs. It sees no card, so it can stay alive."""
-    limit = (
-        {"OMP_NUM_THREADS": str(threads)} if threads and "OMP_NUM_THREADS" not in os.environ else {}
-    )
-    return Worker({**_NO_CARDS, **limit})
+    """Return a worker for simulations and CPU runs. It sees no card, so it can stay alive."""
+    environ = dict(_NO_CARDS)
+    if threads and "OMP_NUM_THREADS" not in os.environ:
+        environ["OMP_NUM_THREADS"] = str(threads)
+    return Worker(environ)
 
 
 class Prober:
+    """Puts questions about workloads to the right worker, and stores their results.
+
+    ``run_cache`` is shared with this run's other processes on the host, and ends with the run.
+    """
+
     def __init__(
         self,
         cache: Cache,
@@ -53,7 +70,6 @@ class Prober:
         virtual_workers: VirtualWorkers | None = None,
         run_cache: Cache | None = None,
     ) -> None:
-        """``run_cache`` is shared with this run's other processes on the host, and ends with it."""
         self._run_cache = run_cache
         self._cache = cache
         self._timeout = timeout
@@ -66,48 +82,58 @@ class Prober:
         self._session = os.urandom(8).hex()
 
     def simulate(self, workload: Workload, target: Target, *, defers: bool = False) -> Result:
-        """On ``meta``. One that ``defers`` stops at code that a card would run otherwise."""
-        return self._dry_run(SIMULATED, workload, target, defers=defers)
+        """Dry-run on ``meta``. With ``defers``, stop at code that a card would run otherwise."""
+        question = protocol.Simulate(_subject(workload, target), defers)
+        return self._result(question, workload, target)
 
     def run_virtually(self, workload: Workload, target: Target) -> Result:
-        """On as many virtual cards as the mark asks for. One rank stands for all of its kind."""
+        """Dry-run on as many virtual cards as the mark asks for. One rank stands for them all."""
         cards = 1 if workload.parallel else workload.gpus or 1
-        return self._dry_run(VIRTUAL, workload, target, cards=cards)
+        question = protocol.RunVirtually(_subject(workload, target), cards)
+        return self._result(question, workload, target, lambda: Conditions(question.subject.device))
 
-    def measure(self, workload: Workload, target: Target, prepare: Prepare) -> Result:
-        return self._dry_run(MEASURED, workload, target, prepare)
+    def measure(
+        self, workload: Workload, target: Target, take_device: Callable[[], Conditions]
+    ) -> Result:
+        """Dry-run on the device. ``take_device`` is called only if no result is stored."""
+        question = protocol.Measure(_subject(workload, target))
+        return self._result(question, workload, target, take_device)
 
     def profile_model(self, workload: Workload, target: Target) -> Result:
-        return self._dry_run("profile", workload, target)
+        """Return a result whose ``model`` describes the workload's model."""
+        return self._result(protocol.ProfileModel(_subject(workload, target)), workload, target)
 
     def check_safety(self, workload: Workload, target: Target) -> Result:
         """Return a result whose ``unsafe`` says which safe changes would alter the step."""
-        return self._dry_run("safety", workload, target)
+        return self._result(protocol.CheckSafety(_subject(workload, target)), workload, target)
 
     def predict_batch(self, workload: Workload, target: Target, budget: int) -> int | None:
-        """A guess at the largest batch, up to the workload's own, that needs at most ``budget``."""
-        result = self._dry_run("predict", workload, target, budget=budget)
-        return result.defaults["batch_size"] if result.outcome is Outcome.OK else None
+        """Estimate the largest batch, up to the workload's own, that needs at most ``budget``."""
+        question = protocol.PredictBatch(_subject(workload, target), budget)
+        size = self._result(question, workload, target).defaults.get("batch_size")
+        return size if isinstance(size, int) else None
 
     def dataset_length(self, workload: Workload, target: Target) -> Result:
-        """Its ``defaults`` hold the number that ``seq_len`` stands for."""
-        return self._dry_run("dataset", workload, target)
+        """Return a result whose ``defaults`` hold the number that ``seq_len`` stands for."""
+        return self._result(protocol.DatasetLength(_subject(workload, target)), workload, target)
 
-    def inspect(self, identity: Mapping[str, Any], *, fresh: bool = False) -> Mapping[str, Any]:
-        """The accelerators that torch can use. A device that failed is tried again next time."""
-        key = digest(["hardware", identity, self._software])
+    def inspect(self, fingerprint: Fingerprint, *, fresh: bool = False) -> Accelerators:
+        """Return the accelerators that torch can use. One that failed is tried again next time."""
+        key = digest(["hardware", fingerprint, self._software])
         if not fresh and (stored := self._cache.get(key)):
-            return dict(stored[0])
+            return msgspec.convert(stored[0], Accelerators)
         try:
-            found = self._card_worker.ask({"do": "inspect"}, timeout=_START_SECONDS)
+            reply = self._card_worker.ask(
+                protocol.Inspect(), protocol.Inspected, timeout=_START_SECONDS
+            )
         except Undecidable as error:
-            return {"devices": [], "busy": [], "unusable": [f"no device could be tried: {error}"]}
+            return Accelerators(unusable=(f"no device could be tried: {error}",))
         finally:
             self.release_card()
-        whole = not found["unusable"] and not found["busy"]
-        if whole and (found["devices"] or identity["has_none"]):
-            devices = [{**device, "free_bytes": None} for device in found["devices"]]
-            self._cache.put(key, {**found, "devices": devices}, {})
+        found = reply.accelerators
+        if not (found.unusable or found.busy) and (found.working or fingerprint.has_no_card):
+            lasting = (dataclasses.replace(device, free_bytes=None) for device in found.working)
+            self._cache.put(key, Accelerators(tuple(lasting)), {})
         return found
 
     def release_card(self) -> None:
@@ -115,6 +141,7 @@ class Prober:
         self._card_worker.close()
 
     def close(self) -> None:
+        """End every worker."""
         self._host_worker.close()
         self._virtual_workers.close()
         self.release_card()
@@ -123,40 +150,35 @@ class Prober:
     def _software(self) -> str:
         return software()
 
-    def _dry_run(
-        self, how: str, workload: Workload, target: Target, prepare: Prepare = dict, **more: int
+    def _result(
+        self,
+        question: Question,
+        workload: Workload,
+        target: Target,
+        take_device: Callable[[], Conditions] | None = None,
     ) -> Result:
-        device = vars(target.device)
-        request: dict[str, Any] = {
-            "do": how,
-            "workload": encode_workload(workload),
-            "device": {**device, "free_bytes": None, "index": None, "uuid": None},
-            "capacity": target.capacity_bytes,
-            "settings": changed_settings(),
-            **more,
-        }
-        if training(workload):  # a test that trains turns gradients on again
-            request["settings"].pop("gradients", None)
-        folder = str(Path.cwd()) if runs_user_code(request["workload"]) else None
-        key = digest([request, folder, self._software])
-        result = self._stored(key)
-        if result is None:
-            started = time.monotonic()
-            way = "virtual GPU" if how == VIRTUAL else how
-            what = f"dry run of {workload.describe()['model']} on {target.label} ({way})"
+        """Return the stored result, or else ask a worker while showing progress."""
+        folder = str(Path.cwd()) if question.subject.workload.has_user_code else None
+        key = digest([question, folder, self._software])
+        if result := self._stored(key):
+            return result
+        started, way = time.monotonic(), _IN_WORDS[type(question)]
+        what = f"dry run of {workload.describe()['model']} on {target.label} ({way})"
+        _LOG.debug("cache miss %s: %s", key, what)
 
-            def tick() -> None:
-                self._progress(what, time.monotonic() - started)
+        def tick() -> None:
+            self._progress(what, time.monotonic() - started)
 
-            on_card = how == MEASURED and target.device.kind != "cpu"
-            try:
-                full = request if how == VIRTUAL else {**request, "device": device, **prepare()}
-                with (self._run_cache or self._cache).turn(key, self._timeout, tick):
-                    result = self._stored(key) or self._ask(key, full, tick)
-            finally:
-                self._progress(None, 0)
-            if on_card and result.outcome not in (Outcome.OK, Outcome.OOM):
-                self.release_card()  # its context may be poisoned
+        try:
+            conditions = take_device() if take_device else Conditions(target.device)
+            with (self._run_cache or self._cache).lock(key, self._timeout, tick):
+                result = self._stored(key) or self._store(
+                    key, self._ask(question, conditions, tick)
+                )
+        finally:
+            self._progress(None, 0)
+        if _uses_card(question) and result.outcome not in (Outcome.OK, Outcome.OOM):
+            self.release_card()  # an error may have broken its context
         return result
 
     def _stored(self, key: str) -> Result | None:
@@ -165,40 +187,49 @@ class Prober:
         entry = self._cache.get(key) or (self._run_cache.get(key) if self._run_cache else None)
         if entry is None:
             return None
-        self._results[key] = Result.from_json({**entry[0], "cached": True}), entry[1]
+        self._results[key] = msgspec.convert(entry[0], Result), entry[1]
         return self._results[key][0]
 
-    def _worker_for(self, request: Mapping[str, Any]) -> Worker:
-        if request["do"] == VIRTUAL:
-            return self._virtual_workers.on(device_from_json(request["device"]), request["cards"])
-        on_card = request["do"] == MEASURED and request["device"]["kind"] != "cpu"
-        return self._card_worker if on_card else self._host_worker
+    def _store(self, key: str, answer: Answer) -> Result:
+        # The worker's environment has variables of fitcheck's own, so this process's counts.
+        variables = [name for name in answer.dependencies if name.startswith(VARIABLE)]
+        if not answer.keyed:  # it holds for the running test alone
+            variables.append(CURRENT_TEST)
+        dependencies = answer.dependencies | {name: state_of(name) for name in variables}
+        cached = dataclasses.replace(answer.result, cached=True)
+        self._results[key] = cached, dependencies
+        if self._run_cache:
+            self._run_cache.put(key, cached, dependencies)
+        if answer.keyed and not cached.transient:
+            self._cache.put(key, cached, dependencies)
+        return answer.result
 
-    def _ask(self, key: str, request: dict[str, Any], tick: Callable[[], None]) -> Result:
+    def _ask(self, question: Question, conditions: Conditions, tick: Callable[[], None]) -> Answer:
         try:
-            worker = self._worker_for(request)
-            worker.ask({**request, "do": "import"}, timeout=_START_SECONDS, tick=tick)
+            worker = self._worker_for(question)
+            imports = protocol.ImportLibraries(question.subject.workload)
+            worker.ask(imports, protocol.Imported, timeout=_START_SECONDS, tick=tick)
             ram = max(self._free_ram() - _RAM_MARGIN, _RAM_MARGIN)
             # Cards share a trace within one test only, since a test may change what it read.
-            request = {
-                **request,
-                "free_ram": ram,
-                "session": [self._session, state_of(CURRENT_TEST)],
-            }
-            reply = worker.ask(request, timeout=self._timeout, ram_limit=ram, tick=tick)
-            result, seen, keyed = (
-                Result.from_json(reply["result"]),
-                reply["dependencies"],
-                reply["keyed"],
-            )
+            scope = f"{self._session} {state_of(CURRENT_TEST)}"
+            request = protocol.Ask(question, conditions, ram, scope)
+            return worker.ask(request, Answer, timeout=self._timeout, ram_limit=ram, tick=tick)
         except Undecidable as error:
-            result, seen, keyed = unanswered(request, str(error)), {}, True
-        # The worker's environment has variables of fitcheck's own, so this process's counts.
-        variables = [name for name in seen if name.startswith(VARIABLE)]
-        variables += [] if keyed else [CURRENT_TEST]
-        dependencies = seen | {name: state_of(name) for name in variables}
-        self._results[key] = dataclasses.replace(result, cached=True), dependencies
-        for cache in (self._run_cache, self._cache if keyed and not result.transient else None):
-            if cache:
-                cache.put(key, dataclasses.asdict(result), dependencies)
-        return result
+            return Answer(protocol.unanswered(question, str(error)))
+
+    def _worker_for(self, question: Question) -> Worker:
+        if isinstance(question, protocol.RunVirtually):
+            return self._virtual_workers.on(question.subject.device, question.cards)
+        return self._card_worker if _uses_card(question) else self._host_worker
+
+
+def _subject(workload: Workload, target: Target) -> Subject:
+    settings, device = changed_settings(), target.device
+    if training(workload):  # a test that trains turns gradients on again
+        settings.pop("gradients", None)
+    device = dataclasses.replace(device, free_bytes=None, index=None, uuid=None)
+    return Subject(encode_workload(workload), device, target.capacity_bytes, settings)
+
+
+def _uses_card(question: Question) -> bool:
+    return isinstance(question, protocol.Measure) and question.subject.device.kind != "cpu"

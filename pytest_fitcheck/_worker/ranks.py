@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-import json
+import dataclasses
 import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+
+from msgspec.structs import replace
 
 from .._core.files import write_atomically
+from .._core.result import Outcome
+from .protocol import Answer, Ask, decode, encode, unanswered
 
-Answer = Callable[[dict[str, Any]], dict[str, Any]]
 
+def run_on_ranks(answer: Callable[[Ask], Answer], request: Ask) -> Answer:
+    """Return the answer of the first rank that failed, or else of the one that needed most."""
 
-def run_on_ranks(answer: Answer, request: dict[str, Any]) -> dict[str, Any] | str:
-    """The reply of the first rank that failed, or else of the one that needed most.
+    def lost(cause: str) -> Answer:
+        return Answer(unanswered(request.question, cause))
 
-    If there is no reply, it is the cause in words.
-    """
     if sys.platform == "win32":
-        return "real ranks cannot be started on Windows; use --fitcheck-probe=simulate"
+        return lost("real ranks cannot be started on Windows; use --fitcheck-probe=simulate")
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    count = request["workload"]["gpus"]
+    count = request.question.subject.workload.without_code().gpus or 1
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # ranks meet in files, and open no port
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     with tempfile.TemporaryDirectory() as folder:
@@ -42,37 +44,40 @@ def run_on_ranks(answer: Answer, request: dict[str, Any]) -> dict[str, Any] | st
             max_restarts=0,
             start_method="spawn",
         )
-        shared = {**request, "free_ram": request["free_ram"] // count}
+        shared = replace(request, free_ram=request.free_ram // count)
         try:
-            elastic_launch(config, _rank)(answer, shared, folder)
+            elastic_launch(config, _rank)(answer, shared, count, folder)
         except ChildFailedError as error:
             rank, failure = min(error.failures.items(), key=lambda item: item[1].exitcode)
             if failure.exitcode < 0 and failure.signal_name() != "SIGTERM":
-                return f"rank {rank} died of {failure.signal_name()}, and the others were ended"
-        replies = [json.loads(path.read_bytes()) for path in sorted(Path(folder).glob("*.json"))]
+                return lost(
+                    f"rank {rank} died of {failure.signal_name()}, and the others were ended"
+                )
+        replies = [
+            decode(file.read_bytes(), Answer) for file in sorted(Path(folder).glob("*.json"))
+        ]
     for reply in replies:
-        if reply["result"]["outcome"] != "ok":
-            return dict(reply)
+        if reply.result.outcome is not Outcome.OK:
+            return reply
     if len(replies) < count:
-        return "a rank exited with no answer, and the others were ended"
-    return dict(max(replies, key=lambda reply: reply["result"]["memory"]["required_bytes"]))
+        return lost("a rank exited with no answer, and the others were ended")
+    return max(replies, key=lambda r: r.result.memory.required_bytes if r.result.memory else 0)
 
 
-def _rank(answer: Answer, request: dict[str, Any], folder: str) -> None:
+def _rank(answer: Callable[[Ask], Answer], request: Ask, count: int, folder: str) -> None:
+    """Join the process group, do the dry run, and write the answer to a file in ``folder``."""
     import torch.distributed as dist
 
-    rank, device = int(os.environ["LOCAL_RANK"]), request["device"]
-    backend = {"cpu": "gloo", "xpu": "xccl"}.get(device["kind"], "nccl")
+    rank = int(os.environ["LOCAL_RANK"])
+    device = dataclasses.replace(request.conditions.device, index=rank)
+    backend = {"cpu": "gloo", "xpu": "xccl"}.get(device.kind, "nccl")
     store = Path(folder, "ranks").as_uri()
-    dist.init_process_group(
-        backend, init_method=store, rank=rank, world_size=request["workload"]["gpus"]
-    )
-    reply = answer({**request, "device": {**device, "index": rank}})
-    result = reply["result"]
-    result["message"] = result["message"] and f"on rank {rank}, {result['message']}"
-    write_atomically(
-        Path(folder, f"{time.time_ns()}-{rank}.json"), json.dumps(reply), durable=False
-    )
-    if result["outcome"] != "ok":
+    dist.init_process_group(backend, init_method=store, rank=rank, world_size=count)
+    reply = answer(replace(request, conditions=replace(request.conditions, device=device)))
+    if message := reply.result.message:
+        result = dataclasses.replace(reply.result, message=f"on rank {rank}, {message}")
+        reply = replace(reply, result=result)
+    write_atomically(Path(folder, f"{time.time_ns()}-{rank}.json"), encode(reply), durable=False)
+    if reply.result.outcome is not Outcome.OK:
         os._exit(1)  # the others wait in a collective, until the launcher sees this and ends them
     dist.destroy_process_group()

@@ -30,6 +30,7 @@ class VirtualWorkers:
         return entry[0]
 
     def close(self) -> None:
+        """End every worker, and remove its cards."""
         self._keep(0)
 
     def _keep(self, count: int) -> None:

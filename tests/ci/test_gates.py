@@ -6,10 +6,11 @@ import os
 import pytest
 from support import DEVICES
 
-from pytest_fitcheck._core.device import Device, Hardware
+from pytest_fitcheck._core.device import Accelerators, Device, Hardware
 from pytest_fitcheck._core.units import GIB
 from pytest_fitcheck._hardware.catalogue import catalogue
 from pytest_fitcheck._hardware.requirement import shortfall
+from pytest_fitcheck._worker.protocol import Inspected
 
 both = pytest.mark.parametrize("xdist", [(), ("-n2",)], ids=["serial", "xdist"])
 
@@ -88,7 +89,7 @@ def test_require(run, fake_card, xdist):
 def test_require_never_trusts_the_cached_profile(run, monkeypatch):
     asked = []
     monkeypatch.setattr("pytest_fitcheck._hardware.profile._torch_build", lambda: "cuda = '12'")
-    answer = {"devices": [], "busy": [], "unusable": []}
+    answer = Inspected(Accelerators())
     monkeypatch.setattr(
         "pytest_fitcheck._worker.client.Worker.ask", lambda *a, **k: asked.append(a) or answer
     )

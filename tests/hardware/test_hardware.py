@@ -9,11 +9,13 @@ import pytest
 import torch
 
 from pytest_fitcheck import profile_hardware
+from pytest_fitcheck._core.device import Accelerators
 from pytest_fitcheck._core.units import GIB
 from pytest_fitcheck._hardware import devices, host, nvml
 from pytest_fitcheck._hardware import profile as hardware
 from pytest_fitcheck._worker.cache import Cache
 from pytest_fitcheck._worker.prober import Prober
+from pytest_fitcheck._worker.protocol import Inspected
 
 CARDS = [nvml.Card(f"GPU-{name}", name, GIB, 0) for name in ("aa1", "ab2", "cc3")]
 
@@ -93,7 +95,7 @@ def test_a_card_that_torch_cannot_see_is_unusable(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(nvml, "read_driver", lambda: nvml.Driver("550", tuple(CARDS[:1])))
     monkeypatch.setattr(hardware, "_torch_build", lambda: "cuda = None\nhip = None")
-    found = hardware.profile(lambda identity: {"devices": [], "busy": [], "unusable": []})
+    found = hardware.profile(lambda fingerprint: Accelerators())
     assert found.unusable == ("aa1: torch is a CPU build",)
 
 
@@ -118,7 +120,7 @@ def test_an_empty_profile_is_cached_by_visibility_and_only_for_nvidia(
     monkeypatch.setattr(hardware, "_torch_build", lambda: build)
     monkeypatch.setattr(nvml, "read_driver", nvml.Driver)
     prober, asked = Prober(Cache(tmp_path), timeout=9, free_ram=int), []
-    answer = {"devices": [], "busy": [], "unusable": []}
+    answer = Inspected(Accelerators())
     monkeypatch.setattr(prober._card_worker, "ask", lambda *a, **k: asked.append(a) or answer)
     for setting in ("0", "0", "1"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)

@@ -96,7 +96,7 @@ def test_two_runs_share_one_cache_and_one_lock_file(pytester, tiny):
 def test_a_suspended_run_does_not_hold_up_another_for_good(tmp_path):
     ticks = []
     with filelock.FileLock(tmp_path / "key.lock"):  # noqa: SIM117
-        with Cache(tmp_path).turn("key", 0.1, lambda: ticks.append(1)):
+        with Cache(tmp_path).lock("key", 0.1, lambda: ticks.append(1)):
             assert ticks == [1]
 
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from ..._checker import Checker
+from ..._hardware.machine import Machine
 from ..._worker.prober import Progress
 
 _MAX_SECONDS = 60.0
@@ -15,15 +15,15 @@ _MAX_SECONDS = 60.0
 class BusyCardHooks:
     """Holds the start of a run until a card is free, and stops the run if none comes free."""
 
-    def __init__(self, checker: Checker, wait: float, progress: Progress) -> None:
-        self._checker = checker
+    def __init__(self, machine: Machine, wait: float, progress: Progress) -> None:
+        self._machine = machine
         self._wait = min(wait, _MAX_SECONDS)
         self._progress = progress
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         start = time.monotonic()
-        while 0 < len((hardware := self._checker.hardware).busy) == hardware.count:
+        while 0 < len((hardware := self._machine.hardware).busy) == hardware.count:
             if (waited := time.monotonic() - start) > self._wait:
                 pytest.exit(
                     f"fitcheck: {hardware.name} is still busy after {self._wait:g} s: it is full, "
@@ -33,5 +33,5 @@ class BusyCardHooks:
                 )
             self._progress(f"waiting for {hardware.name}, which is busy", waited)
             time.sleep(1)
-            del self._checker.hardware
+            self._machine.forget_hardware()
         self._progress(None, 0)

@@ -23,7 +23,10 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 
 
 class FailureCleanupHooks:
-    """It touches torch only if a test has imported it."""
+    """Frees a failed test's tensors, explains running out of memory, and finds a broken device.
+
+    It touches torch only if a test has imported it.
+    """
 
     def __init__(self, holders: Callable[[], list[str]]) -> None:
         self._holders = holders
@@ -56,6 +59,7 @@ class FailureCleanupHooks:
         return report
 
     def _explain(self, item: pytest.Item) -> str:
+        """Return what was predicted, what was used, and who else held memory."""
         decision = item.stash.get(DECISION, None)
         case, predicted = decision and decision.here, "nothing"
         if case and case.required_bytes is not None:
@@ -73,7 +77,10 @@ class FailureCleanupHooks:
 
 
 def _sticky_error() -> str | None:
-    """Kernels run asynchronously, so even a test that passed may have broken the context."""
+    """Return the error that has broken the CUDA context, if any.
+
+    Kernels run asynchronously, so even a test that passed may have caused one.
+    """
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     try:
         if cuda is not None and cuda.is_initialized():
@@ -93,7 +100,7 @@ def _may_resume(frame: FrameType) -> bool:
 
 
 def _drop_locals(error: BaseException) -> None:
-    """The report is written, and pytest would keep these frames through the next test's setup."""
+    """Clear a traceback's finished frames, whose tensors pytest would keep into the next test."""
     for link in causes(error):
         for frame, _ in traceback.walk_tb(link.__traceback__):
             if _may_resume(frame):

@@ -1,33 +1,36 @@
-"""The hooks that act on each test, in whichever process runs it."""
+"""The hooks that check each marked test, in whichever process runs it."""
 
 from __future__ import annotations
 
 import unittest
 from collections.abc import Generator
-from typing import Any
+from typing import cast
 
 import pytest
 
 from ..._checker import Checker
 from ..._core.decision import SKIPS, Decision, Verdict
 from ..._core.errors import WaitExpired
+from ..._core.records import DecisionRecord
 from ..._core.workload import format_fields, training
 from ..._fit import ASSIGNED, fields_read
 from ..item_decision import ItemDecision, decide_item
 from ..marker import pass_to_arguments, variant, wide_fields
 from ..settings import Settings
-from ..state import DECISION, FIT, HALT, halt, record_of
+from ..state import DECISION, FIT, HALT, halt, record_in, record_of
 from .neighbours import clock_stopped
 
 
 class FitCheckHooks:
+    """Decides for each marked test before its setup, and then skips, fails, heals or runs it."""
+
     def __init__(self, settings: Settings, checker: Checker) -> None:
         self._settings = settings
         self._checker = checker
         self._decision: ItemDecision | None = None
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        """This runs after skip marks and before any fixture."""
+        """Decide for the test. pytest calls this after its skip marks and before any fixture."""
         marked = item.get_closest_marker("fits") is not None
         if (marked or self._settings.plan) and (why := _unittest_skip(item)) is not None:
             halt(item, pytest.skip.Exception(why))  # or setUpClass would run unchecked
@@ -43,8 +46,8 @@ class FitCheckHooks:
             halt(item, pytest.skip.Exception(reason))
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self) -> Generator[None, Any, Any]:
-        """Wide fixtures load onto the device of the test that first needs them."""
+    def pytest_fixture_setup(self) -> Generator[None, object, object]:
+        """Make ``load()`` in a wide fixture use the devices of the test that first needs it."""
         token = ASSIGNED.set(self._decision.devices if self._decision else ())
         try:
             return (yield)
@@ -61,11 +64,10 @@ class FitCheckHooks:
             del item.stash[HALT]
         decision = item.stash.get(DECISION, None)
         if decision and call.when == "setup":
-            record_of(report).update(
-                cases=[self._describe(case, decision) for case in decision.cases],
-                verdict=str(decision.deciding.verdict),
-                variant=variant(item, decision.marks),
-            )
+            record = record_of(report)
+            record["cases"] = [self._describe(case, decision) for case in decision.cases]
+            record["verdict"] = str(decision.deciding.verdict)
+            record["variant"] = variant(item, decision.marks)
         if decision and call.when == "call":
             record_of(report)["healed"] = bool(decision.changes)
             if report.passed and (missed := _unread(item, decision)):
@@ -76,8 +78,10 @@ class FitCheckHooks:
                 report.sections.append(("fitcheck", f"{case.verdict}: {case.reason}"))
         return report
 
-    def pytest_report_teststatus(self, report: pytest.TestReport) -> Any:
-        record = getattr(report, "fitcheck", {})
+    def pytest_report_teststatus(
+        self, report: pytest.TestReport
+    ) -> tuple[str, str, tuple[str, dict[str, bool]]] | None:
+        record = record_in(report)
         if status := record.get("status"):
             return status, "." if status == "planned" else "n", (status.upper(), {"cyan": True})
         if record.get("healed") and report.passed and not hasattr(report, "wasxfail"):
@@ -97,20 +101,17 @@ class FitCheckHooks:
         item.user_properties += _properties(decision)
         return decision
 
-    def _describe(self, case: Decision, decision: ItemDecision) -> dict[str, Any]:
-        checker, marks = self._checker, decision.marks
-        named = case.target in self._settings.targets
-        target = (
-            checker.named_target(case.target)
-            if named
-            else checker.local_target(marks.workload.device)
-        )
-        return {
-            **case.describe(),
-            "device_kind": checker.kind_of(target.device),
-            "bindings": dict(marks.bindings),
-            "notes": [*case.notes, *marks.notes],
-        }
+    def _describe(self, case: Decision, decision: ItemDecision) -> DecisionRecord:
+        machine, marks = self._checker.machine, decision.marks
+        if case.target in self._settings.targets:
+            target = machine.named_target(case.target)
+        else:
+            target = machine.local_target(marks.workload.device)
+        record = cast("DecisionRecord", case.describe())
+        record["device_kind"] = machine.kind_of(target.device)
+        record["bindings"] = dict(marks.bindings)
+        record["notes"] += marks.notes
+        return record
 
 
 def _restate(
@@ -128,7 +129,7 @@ def _restate(
 
 
 def _properties(decision: ItemDecision) -> list[tuple[str, object]]:
-    """The deciding case, for JUnit."""
+    """Return the deciding case as JUnit properties."""
     case = decision.deciding
     values = {
         "verdict": str(case.verdict),
@@ -145,6 +146,7 @@ def _properties(decision: ItemDecision) -> list[tuple[str, object]]:
 
 
 def _unread(item: pytest.Item, decision: ItemDecision) -> str:
+    """Return the names of the healed fields that the test never read."""
     read = decision.arrived | (fields_read(item.stash[FIT]) if FIT in item.stash else set())
     if not training(decision.marks.workload):
         read.add("grad_accum")
@@ -152,7 +154,7 @@ def _unread(item: pytest.Item, decision: ItemDecision) -> str:
 
 
 def _unittest_skip(item: pytest.Item) -> str | None:
-    """The reason that one of unittest's decorators gives. On a plain class, it has no effect."""
+    """Return the reason of a unittest skip decorator. On a plain class, one has no effect."""
     cls = getattr(item, "cls", None)
     case = cls if cls and issubclass(cls, unittest.TestCase) else None
     for owner in (case, getattr(item, "obj", None)):

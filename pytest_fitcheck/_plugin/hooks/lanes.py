@@ -12,6 +12,7 @@ from ..._core.errors import InvalidInput, unknown_name
 
 
 def read_lanes(path: Path) -> Lanes:
+    """Return the lanes in a plan's JSON report. Raise ``InvalidInput`` for any other file."""
     try:
         report = json.loads(path.read_bytes())
         lanes = {str(card): list(map(str, tests)) for card, tests in report["lanes"].items()}
@@ -23,7 +24,10 @@ def read_lanes(path: Path) -> Lanes:
 
 
 class LaneHooks:
-    """A test that the plan never saw goes to the largest lane, so that it runs somewhere."""
+    """Deselects the tests of other lanes.
+
+    A test that the plan never saw goes to the largest lane, so that it runs somewhere.
+    """
 
     def __init__(self, lanes: Lanes, card: str) -> None:
         if card not in lanes.tests:
@@ -32,7 +36,7 @@ class LaneHooks:
         self._planned = {
             test for tests in (*lanes.tests.values(), lanes.unplaced) for test in tests
         }
-        self._takes_strays = card == list(lanes.tests)[-1]
+        self._takes_unplanned = card == list(lanes.tests)[-1]
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(
@@ -42,4 +46,4 @@ class LaneHooks:
         items[:] = [item for item in items if self._runs(item.nodeid)]
 
     def _runs(self, test: str) -> bool:
-        return test in self._own or (self._takes_strays and test not in self._planned)
+        return test in self._own or (self._takes_unplanned and test not in self._planned)

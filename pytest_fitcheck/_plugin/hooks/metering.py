@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Generator
-from typing import Any
 
 import pytest
 
 from ..._allocator.runtime import runtime_for
-from ..._checker import Checker
 from ..._ci.gates import growth, misdeclared
+from ..._core.records import PeakRecord
 from ..._core.result import metered_source
 from ..._core.units import MIB
 from ..._decide.batch_search import release_cached_memory
+from ..._hardware.machine import Machine
 from ..lazy_meter import LazyMemoryMeter
 from ..settings import Settings
 from ..state import DECISION, PEAK, record_of
@@ -22,25 +22,25 @@ _LEAK = 8 * MIB
 
 
 class MeteringHooks:
-    """A test's peak covers its body and its function-scoped fixtures.
+    """Measures each test's peak, over its body and its function-scoped fixtures.
 
     Wider fixtures are left out, so that the figure does not depend on which test comes first.
     """
 
-    def __init__(self, settings: Settings, checker: Checker, meter: LazyMemoryMeter) -> None:
+    def __init__(self, settings: Settings, machine: Machine, meter: LazyMemoryMeter) -> None:
         self._settings = settings
-        self._checker = checker
+        self._machine = machine
         self._meter = meter
         self._metered = False
         self._explained = 0
         """Live bytes that belong to a wide fixture, or have been reported already."""
-        self._fixtures: dict[Any, tuple[str, int]] = {}
+        self._fixtures: dict[pytest.FixtureDef[object], tuple[str, int]] = {}
         self._ended: list[tuple[str, int]] = []
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         """Start the meter. On a CPU that takes compiled code, so it is done only with a reason."""
         decision = item.stash.get(DECISION, None)
-        counted = self._checker.hardware.kind in ("cuda", "rocm", "xpu")
+        counted = self._machine.hardware.kind in ("cuda", "rocm", "xpu")
         self._metered = counted or (
             self._settings.cpu_metering and bool(decision or self._wants_peak(item))
         )
@@ -49,7 +49,9 @@ class MeteringHooks:
             self._explained = self._meter.live()
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, Any, Any]:
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
         if not self._metered or request.scope == "function":
             return (yield)
         before = self._meter.live()
@@ -61,7 +63,7 @@ class MeteringHooks:
             self._explained += held
             self._meter.restart()
 
-    def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[object]) -> None:
         if fixturedef in self._fixtures:
             self._ended.append(self._fixtures.pop(fixturedef))
             self._explained -= self._ended[-1][1]
@@ -88,51 +90,46 @@ class MeteringHooks:
         if call.when == "teardown" and (self._metered or self._ended):
             if leaks := self._leaks(item):
                 record_of(report)["leaks"] = leaks
-            if item.stash.get(DECISION, None) and self._checker.hardware.kind != "cpu":
+            if item.stash.get(DECISION, None) and self._machine.hardware.kind != "cpu":
                 release_cached_memory()
             self._metered = False
         return report
 
     def _wants_peak(self, item: pytest.Item) -> bool:
         decision = item.stash.get(DECISION, None)
-        elsewhere = (
-            decision
-            and decision.devices
-            and decision.devices[0].kind != self._checker.hardware.kind
-        )
-        declares = (
-            decision and decision.marks.workload.memory and "drift" in self._settings.gates.fail_on
-        )
-        return not elsewhere and bool(
-            self._settings.record or declares or self._recorded(item) is not None
-        )
+        devices = decision.devices if decision else ()
+        if devices and devices[0].kind != self._machine.hardware.kind:
+            return False  # it runs on the CPU, and the meter reads the card
+        if decision and decision.marks.workload.memory and "drift" in self._settings.gates.fail_on:
+            return True
+        return self._settings.record or self._recorded(item) is not None
 
     def _recorded(self, item: pytest.Item) -> int | None:
-        kind = self._checker.device_kind
+        kind = self._machine.device_kind
         return self._settings.recorded.peak(item.nodeid, kind, metered_source())
 
-    def _peak_record(self, item: pytest.Item) -> dict[str, Any]:
+    def _peak_record(self, item: pytest.Item) -> PeakRecord:
         peak, tolerance = item.stash[PEAK], self._settings.drift_tolerance
         decision = item.stash.get(DECISION, None)
         need = peak + sum(held for _, held in self._fixtures.values())
         # A test with no tensor of its own may have its memory in a child process.
         declared = decision.marks.workload.memory if decision and need else None
-        need += self._checker.hardware.device.context_bytes
+        need += self._machine.hardware.device.context_bytes
         drift = [
             growth(peak, self._recorded(item), tolerance, metered_source()),
             misdeclared(need, declared, tolerance),
         ]
         return {
-            "device": self._checker.device_kind,
+            "device": self._machine.device_kind,
             "bytes": peak,
             "drift": list(filter(None, drift)),
         }
 
     def _leaks(self, item: pytest.Item) -> dict[str, int]:
-        """What is still live and unexplained, by the test or the class that left it."""
+        """Return the bytes that outlive their owner, by the test or the class that left them."""
         ended, self._ended = self._ended, []
         # The workspaces of the first matrix products stay for good.
-        floor = _LEAK + 2 * runtime_for(self._checker.hardware.device, {}).workspace_bytes
+        floor = _LEAK + 2 * runtime_for(self._machine.hardware.device, {}).workspace_bytes
         if not self._metered or self._meter.live() - self._explained < floor:
             return {}
         getattr(item, "funcargs", {}).clear()  # pytest drops them a moment later

@@ -1,30 +1,34 @@
-"""What it takes to get along with pytest-timeout, hypothesis and ``--last-failed``."""
+"""The hooks that keep pytest-timeout, hypothesis and ``--last-failed`` working under fitcheck."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Protocol
 
 import pytest
 
-_TIMER: pytest.StashKey[Any] = pytest.StashKey()
+_TIMER: pytest.StashKey[_TimeoutSettings] = pytest.StashKey()
 _LAST_FAILED = "cache/lastfailed"
+
+
+class _TimeoutSettings(Protocol):
+    func_only: bool
 
 
 class TimeoutHooks:
     """Notes each test's timer, so that dry runs and waits can be kept out of it."""
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
-    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> None:
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: _TimeoutSettings) -> None:
         if not settings.func_only:
             item.stash[_TIMER] = settings
 
 
 @contextlib.contextmanager
 def clock_stopped(item: pytest.Item) -> Iterator[None]:
-    """The timer starts afresh afterwards. Nothing of the test has run by then."""
+    """Stop pytest-timeout's timer, and start it afresh afterwards, before the test has run."""
     settings = item.stash.get(_TIMER, None)
     if settings:
         item.config.hook.pytest_timeout_cancel_timer(item=item)
@@ -35,10 +39,10 @@ def clock_stopped(item: pytest.Item) -> Iterator[None]:
             item.config.hook.pytest_timeout_set_timer(item=item, settings=settings)
 
 
-def excuse_from_health_check(item: Any) -> None:
-    """hypothesis refuses fixtures that are not reset between examples. ``fit`` needs no reset.
+def excuse_from_health_check(item: pytest.Item) -> None:
+    """Let a hypothesis test take ``fit``, which needs no reset between examples.
 
-    Any other function-scoped fixture among the test's arguments keeps the check in force.
+    hypothesis refuses function-scoped fixtures. Any other such fixture keeps its check in force.
     """
     function = getattr(item, "function", None)
     settings = getattr(function, "_hypothesis_internal_use_settings", None)
@@ -55,7 +59,7 @@ def excuse_from_health_check(item: Any) -> None:
 
 
 class LastFailedHooks:
-    """pytest takes a test that was only planned, or not run, for one that no longer fails."""
+    """Keeps planned tests in the ``--last-failed`` list. pytest would take them for mended."""
 
     def __init__(self, cache: pytest.Cache) -> None:
         self._cache = cache

@@ -1,4 +1,4 @@
-"""The hooks that turn test reports into the run's own. They live on the controller."""
+"""The hooks that report on the whole run. Under xdist, only the controller has them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -19,20 +18,23 @@ from ..._report import data, terminal
 from ..._report.run import Run
 from ..collector import Collector
 from ..settings import Settings
+from .xdist import HARDWARE_KEY, Node
 
 
 class ReportingHooks:
+    """Writes the header, the summary, the lock file and each report, and applies the gates."""
+
     def __init__(self, settings: Settings, checker: Checker) -> None:
         self._settings = settings
         self._checker = checker
-        self._collector = Collector(settings, checker)
+        self._collector = Collector(settings, checker.machine)
         self._run: Run | None = None
 
     def pytest_report_header(self) -> list[str]:
         settings, checker = self._settings, self._checker
-        targets = [checker.named_target(name) for name in settings.targets]
+        targets = [checker.machine.named_target(name) for name in settings.targets]
         lines = terminal.header(
-            checker.hardware, targets, settings.checker.probe, settings.checker.cap_bytes
+            checker.machine.hardware, targets, settings.checker.probe, settings.checker.cap_bytes
         )
         cards = [t for t in targets if not t.local and settings.checker.probe == "auto"]
         causes = dict.fromkeys(filter(None, map(checker.engines.why_no_virtual_gpu, cards)))
@@ -42,8 +44,8 @@ class ReportingHooks:
         self._collector.add(report)
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any) -> None:
-        if hardware := getattr(node, "workeroutput", {}).get("fitcheck_hardware"):
+    def pytest_testnodedown(self, node: Node) -> None:
+        if hardware := getattr(node, "workeroutput", {}).get(HARDWARE_KEY):
             self._collector.workers[node.gateway.id] = hardware
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -63,7 +65,9 @@ class ReportingHooks:
         if run.failures and session.exitstatus in passing:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
-    def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
+    def pytest_terminal_summary(
+        self, terminalreporter: pytest.TerminalReporter, config: pytest.Config
+    ) -> None:
         if self._run is None:
             return
         width = config.get_terminal_writer().fullwidth
@@ -75,7 +79,7 @@ class ReportingHooks:
 
     @pytest.hookimpl(trylast=True)
     def pytest_unconfigure(self, config: pytest.Config) -> None:
-        """A gate's line goes last, where it is seen, and also under ``--no-summary``."""
+        """Print why the run fails last, where it is seen, and also under ``--no-summary``."""
         reporter = config.pluginmanager.get_plugin("terminalreporter")
         for failure in self._run.failures if self._run and reporter else ():
             config.get_terminal_writer().line(f"fitcheck: {failure}", red=True, bold=True)
@@ -94,7 +98,7 @@ class ReportingHooks:
             self._run.failures.append(str(error))
 
     def _record(self, path: Path, run: Run) -> None:
-        """Another run may have recorded since this one started, so the file is read again."""
+        """Merge the peaks into the lock file as it is now: another run may have written to it."""
         import filelock
 
         name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]

@@ -6,20 +6,21 @@ import functools
 
 import pytest
 
-from ..._checker import Checker
-from ..._hardware.catalogue import catalogue
+from ..._hardware.machine import Machine
 from ..._hardware.requirement import shortfall
 from ..state import halt
 
 
 class RequirementHooks:
-    def __init__(self, wanted: str, checker: Checker) -> None:
+    """Fails the run if the device that ``--fitcheck-require`` names is absent or unusable."""
+
+    def __init__(self, wanted: str, machine: Machine) -> None:
         self._wanted = wanted
-        self._checker = checker
+        self._machine = machine
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        """A controller whose workers are all elsewhere needs no device of its own."""
+        """Stop at once, unless all xdist workers are on other hosts: those check their own."""
         config = session.config
         workers = getattr(config.option, "tx", None) or ["popen"]
         here = any("popen" in spec for spec in workers) and not hasattr(config, "workerinput")
@@ -33,6 +34,5 @@ class RequirementHooks:
 
     @functools.cached_property
     def _shortfall(self) -> str | None:
-        cards = catalogue(self._checker.settings.cards)
-        line = shortfall(self._wanted, self._checker.hardware, cards)
+        line = shortfall(self._wanted, self._machine.hardware, self._machine.cards)
         return line and f"fitcheck: {line}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -20,20 +20,22 @@ _MAX_LINES = 20
 
 
 def watching(request: pytest.FixtureRequest) -> Iterator[Watch]:
+    """Yield the value of ``fit_watch``, and remove its hooks afterwards."""
     from ..._watch.watch import Watch
 
     watch = Watch(lambda: request.getfixturevalue("tmp_path"), lambda e: _debug(request.config, e))
-    judge = WatchResultHooks(watch)
-    request.config.pluginmanager.register(judge)
+    hooks = WatchResultHooks(watch)
+    request.config.pluginmanager.register(hooks)
     try:
         yield watch
-        judge.fail_on_problems()  # any that other fixtures' teardown brought
+        hooks.fail_on_problems()  # any that other fixtures' teardown brought
     finally:
-        request.config.pluginmanager.unregister(judge)
+        request.config.pluginmanager.unregister(hooks)
         watch._close()
 
 
-def write_summary(reporter: Any, reports: list[pytest.TestReport]) -> None:
+def write_summary(reporter: pytest.TerminalReporter, reports: list[pytest.TestReport]) -> None:
+    """Print what the layer hooks of these tests found."""
     watched = {report.nodeid: record_of(report)["watch"] for report in reports}
     width = reporter.config.get_terminal_writer().fullwidth
     reporter.section("fitcheck: layer hooks")
@@ -44,17 +46,17 @@ def write_summary(reporter: Any, reports: list[pytest.TestReport]) -> None:
 
 
 class WatchResultHooks:
-    """Registered for the length of one test."""
+    """Fails one test on a critical alert, and puts its layer hooks' findings on its report."""
 
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
-        self._judged = False
+        self._has_failed = False
 
     def fail_on_problems(self) -> None:
         from ..._watch.summary import problems
 
-        if not self._judged and (found := problems(self._watch)):
-            self._judged = True
+        if not self._has_failed and (found := problems(self._watch)):
+            self._has_failed = True
             pytest.fail("\n".join(f"fit_watch: {problem}" for problem in found), pytrace=False)
 
     @pytest.hookimpl(wrapper=True)
@@ -62,7 +64,9 @@ class WatchResultHooks:
         try:
             yield
         except BaseException:
-            self._judged = True  # the test has its own failure, and the findings stand beside it
+            self._has_failed = (
+                True  # the test has its own failure, and the findings stand beside it
+            )
             raise
         self.fail_on_problems()
 
@@ -83,6 +87,7 @@ class WatchResultHooks:
 
 
 def _debug(config: pytest.Config, event: Event) -> bool:
+    """Enter the debugger if a person is at the terminal, and return whether one is."""
     capture = config.pluginmanager.get_plugin("capturemanager")
     if capture:
         capture.suspend_global_capture(in_=True)
