@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
 
 from .._core.errors import InvalidInput
 from .summary import DatasetProfile, profile_file
 
 
 def profile_dataset(
-    path: str | os.PathLike[str], *, tokenizer: Any = None, text_field: str | None = None
+    path: str | os.PathLike[str], *, tokenizer: object = None, text_field: str | None = None
 ) -> DatasetProfile:
     """Count the samples of a JSON Lines, JSON, CSV, TSV, Parquet or text file, and their tokens.
 
@@ -24,13 +23,14 @@ def profile_dataset(
     if not isinstance(text_field, str | None):
         raise InvalidInput(f"text_field is the name of one field, not {text_field!r}")
     file = Path(path).expanduser()
-    counting: dict[str, Any] = {}
+    counter = None
     if tokenizer is not None:
-        from .tokens import TokenCounter
+        from .tokens import TokenCounter  # it imports transformers, which is slow
 
         counter = TokenCounter(tokenizer)
-        counting = {"count": counter, "token_source": counter.source}
     try:
-        return profile_file(file, text_field=text_field, **counting)
+        if counter is None:
+            return profile_file(file, text_field=text_field)
+        return profile_file(file, text_field=text_field, count=counter, token_source=counter.source)
     except OSError as error:
         raise InvalidInput(f"dataset {file} cannot be read: {error}") from error

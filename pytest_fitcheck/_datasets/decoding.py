@@ -1,4 +1,8 @@
-"""Opening a text file in the encoding that it was saved in."""
+"""Opening a text file in the encoding that it was saved in.
+
+chardet is not used because it takes Windows-1251 files for Windows-1252, finds no encoding for a
+Windows-1252 file that ends in Ctrl-Z, and must hold a whole file in memory to see a late accent.
+"""
 
 from __future__ import annotations
 
@@ -28,12 +32,13 @@ _NOT_WESTERN = re.compile(
 )
 
 
-def fault(path: Path, line: int, cause: object, unit: str = "line") -> InvalidInput:
+def error_at(path: Path, line: int, cause: object, unit: str = "line") -> InvalidInput:
+    """Return the error for a problem at one line or row of a file."""
     return InvalidInput(f"{path}, {unit} {line}: {cause}")
 
 
 def detect_encoding(path: Path) -> str:
-    """An encoding that the whole file is valid in."""
+    """Return an encoding that the whole file is valid in, or raise ``InvalidInput``."""
     with path.open("rb") as file:
         head = file.read(4096)
     if head.startswith(_ARCHIVES):
@@ -46,23 +51,26 @@ def detect_encoding(path: Path) -> str:
         return encoding
     if encoding == "utf-8" and _is_windows_1252(path):
         return "cp1252"
-    raise fault(path, *invalid)
+    raise error_at(path, *invalid)
 
 
 def lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
-    """Numbered lines, whatever their endings. Joined files have marks in the middle too."""
+    """Yield each line with its number, whatever the line endings.
+
+    Byte order marks are dropped from every line, since concatenated files have them in the middle.
+    """
     with path.open(encoding=encoding) as file:
         number = 0
         while line := file.readline(MAX_RECORD + 2):
             number += 1
             if len(line) > MAX_RECORD + 1:
-                raise fault(path, number, TOO_LARGE)
+                raise error_at(path, number, TOO_LARGE)
             if line := line.lstrip("\ufeff").removesuffix("\x1a"):  # DOS ends a file with ^Z
                 yield number, line
 
 
 def _first_invalid(path: Path, encoding: str) -> tuple[int, str] | None:
-    """The first line that is not text in this encoding, and why."""
+    """Return the first line that is not text in this encoding and the reason, if there is one."""
     decoder, line = codecs.getincrementaldecoder(encoding)(), 1
     with path.open("rb") as file:
         while True:

@@ -10,7 +10,7 @@ _BLOCK = 1024  # hashes that a bucket holds before it is written out
 
 
 class Duplicates:
-    """Counts repeated 64-bit hashes. It keeps at most 8 MiB of them, and the rest in ``spill``."""
+    """Count repeated 64-bit hashes, keeping 8 MiB of them in memory and the rest in ``spill``."""
 
     def __init__(self, spill: IO[bytes]) -> None:
         self._spill = spill
@@ -19,6 +19,7 @@ class Duplicates:
         self._added = 0
 
     def add(self, digest: int) -> None:
+        """Record one hash, and write its bucket to the file if that is full."""
         self._added += 1
         bucket = digest % _BUCKETS
         held = self._held[bucket]
@@ -29,7 +30,7 @@ class Duplicates:
             del held[:]
 
     def count(self) -> int:
-        """How many of the hashes repeat an earlier one. Nothing may be added afterwards."""
+        """Return how many hashes repeat an earlier one. Nothing may be added afterwards."""
         distinct = 0
         for held, offsets in zip(self._held, self._offsets, strict=True):
             seen = set(held)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from .._core.errors import InvalidInput
 from .decoding import detect_encoding, lines
@@ -21,8 +20,11 @@ _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _LFS_POINTER = "version https://git-lfs"
 
 
-def read_file(path: Path, text_field: str | None) -> tuple[str, Iterator[tuple[int, Any]]]:
-    """The file's format, and its records, each with its line (in Parquet, its row)."""
+def read_file(path: Path, text_field: str | None) -> tuple[str, Iterator[tuple[int, object]]]:
+    """Return the file's format, and its records, each with its line (in Parquet, its row).
+
+    Raise ``InvalidInput`` if the file is missing or is not a dataset of a known type.
+    """
     if not path.is_file():
         problem = "is a folder; name one file in it" if path.is_dir() else "does not exist"
         raise InvalidInput(f"dataset {path} {problem}")
@@ -49,7 +51,7 @@ def read_file(path: Path, text_field: str | None) -> tuple[str, Iterator[tuple[i
 
 
 def _has_header(head: str, text_field: str | None) -> bool:
-    """Spreadsheets export tables as .txt too."""
+    """Return whether the first line is a table's header. Spreadsheets export .txt files too."""
     first = head.lstrip().partition("\n")[0]
     names = [field_name(cell.strip('"')) for cell in re.split("[\t,;]", first)]
     if text_field and field_name(text_field) in names:

@@ -1,4 +1,8 @@
-"""Streaming the records of JSON and JSON Lines files."""
+"""Streaming the records of JSON and JSON Lines files.
+
+ijson is not used because it refuses files with NaN, raw tabs in strings, trailing commas or commas
+between top-level records.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +10,20 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from .._core.errors import InvalidInput
-from .decoding import MAX_RECORD, TOO_LARGE, fault, lines
+from .decoding import MAX_RECORD, TOO_LARGE, error_at, lines
 from .records import FIELDS, field_name, is_turn
 
 _DECODE = json.JSONDecoder(strict=False).raw_decode
 _CONTENT = re.compile(r"[^\s\ufeff\x1a]")
 _CHUNK = 1 << 16
-_MARGIN = 32  # a value or an error this near the end of the buffer may come from the cut
+_MARGIN = 32  # a number or an error this near the buffer's end may be due to a partial read
 
 
-def read_json(path: Path, encoding: str) -> tuple[str, Iterator[tuple[int, Any]]]:
-    """The file's format, which its content decides, and its records with their lines."""
+def read_json(path: Path, encoding: str) -> tuple[str, Iterator[tuple[int, object]]]:
+    """Return "json" or "jsonl", going by the file's content, and its records with their lines."""
     with path.open(encoding=encoding) as file:
         stream = _Stream(path, file)
         if stream.peek() == "[":
@@ -27,14 +31,19 @@ def read_json(path: Path, encoding: str) -> tuple[str, Iterator[tuple[int, Any]]
                 return "json", _array(path, encoding, None)
         elif stream.peek() == "{":
             preview = {key: stream.preview() for key in stream.keys()}  # noqa: SIM118
-            lines = path.suffix.lower() in (".jsonl", ".ndjson")  # there, one object is one record
-            if not lines and not stream.peek() and (key := _wrapped(path, preview)) is not None:
+            # In JSON Lines, a lone object is a record and never wraps an array of them.
+            json_lines = path.suffix.lower() in (".jsonl", ".ndjson")
+            if (
+                not json_lines
+                and not stream.peek()
+                and (key := _wrapped_key(path, preview)) is not None
+            ):
                 return "json", _array(path, encoding, key)
     return "jsonl", _sequence(path, encoding)
 
 
-def _wrapped(path: Path, preview: dict[str, Any]) -> str | None:
-    """The key of the array that a file's only object wraps, or None if the object is a record."""
+def _wrapped_key(path: Path, preview: dict[str, object]) -> str | None:
+    """Return the key of the array that a file's only object wraps, or None if it is a record."""
     firsts = {key: value[0] for key, value in preview.items() if isinstance(value, list) and value}
     if any(is_turn(first) for first in firsts.values()):
         return None
@@ -43,11 +52,12 @@ def _wrapped(path: Path, preview: dict[str, Any]) -> str | None:
         return None
     keys = keys or list(firsts)
     if len(keys) > 1:
-        raise fault(path, 1, f"there are several arrays ({', '.join(keys)}); save one per file")
+        raise error_at(path, 1, f"there are several arrays ({', '.join(keys)}); save one per file")
     return keys[0] if keys else None
 
 
-def _array(path: Path, encoding: str, wanted: str | None) -> Iterator[tuple[int, Any]]:
+def _array(path: Path, encoding: str, wanted: str | None) -> Iterator[tuple[int, object]]:
+    """Yield the items of the file's top-level array, or of the one under the key ``wanted``."""
     with path.open(encoding=encoding) as file:
         stream = _Stream(path, file)
         if wanted is None:
@@ -62,8 +72,11 @@ def _array(path: Path, encoding: str, wanted: str | None) -> Iterator[tuple[int,
             raise stream.invalid("more follows the end of the array")
 
 
-def _sequence(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
-    """A line at a time, which is fastest, until a value does not fill exactly one line."""
+def _sequence(path: Path, encoding: str) -> Iterator[tuple[int, object]]:
+    """Yield the values that follow one another in a file.
+
+    Read a line at a time, which is fastest, until a value does not fill exactly one line.
+    """
     for number, line in lines(path, encoding):
         if line := line.strip():
             try:
@@ -85,7 +98,7 @@ def _sequence(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
 
 
 class _Stream:
-    """A JSON text, of which about one value is in memory at a time."""
+    """Read a JSON text with about one value in memory at a time."""
 
     def __init__(self, path: Path, file: TextIO, line: int = 1) -> None:
         self.line = line
@@ -93,7 +106,7 @@ class _Stream:
         self._buffer, self._at = "", 0
 
     def peek(self) -> str:
-        """The next character that is not white space, or nothing at the end."""
+        """Return the next character that is not white space, or an empty string at the end."""
         while not (found := _CONTENT.search(self._buffer, self._at)):
             self._advance(len(self._buffer))
             if not self._fill():
@@ -102,12 +115,14 @@ class _Stream:
         return found[0]
 
     def take(self, character: str) -> bool:
+        """Consume ``character`` if it comes next, and return whether it did."""
         if self.peek() != character:
             return False
         self._at += 1
         return True
 
-    def value(self) -> Any:
+    def value(self) -> object:
+        """Return the next value, reading more of the file until it is complete."""
         self.peek()
         while True:
             try:
@@ -123,33 +138,34 @@ class _Stream:
             except (ValueError, RecursionError) as error:
                 raise self.invalid(str(error)) from None
             if end - self._at > MAX_RECORD:
-                raise fault(self._path, self.line, TOO_LARGE)
+                raise error_at(self._path, self.line, TOO_LARGE)
             is_number = isinstance(value, int | float)
             if not (is_number and end > len(self._buffer) - _MARGIN and self._fill()):
                 self._advance(end)
                 return value
 
-    def items(self) -> Iterator[tuple[int, Any]]:
+    def items(self) -> Iterator[tuple[int, object]]:
+        """Yield the items of the next array, each with its line."""
         for _ in self._members("[", "]"):
             yield self.line, self.value()
 
     def keys(self) -> Iterator[str]:
-        """The keys of an object. The caller reads the value after each."""
+        """Yield the keys of the next object. The caller must read the value after each."""
         for _ in self._members("{", "}"):
             if self.peek() != '"':
                 raise self.invalid("expected a name in double quotes")
-            key = self.value()
+            key = str(self.value())
             self._expect(":")
             yield key
 
-    def preview(self) -> Any:
-        """The next value, with an array cut down to its first item."""
+    def preview(self) -> object:
+        """Return the next value, with an array cut down to its first item."""
         if self.peek() != "[":
             return self.value()
         return [item for index, (_, item) in enumerate(self.items()) if index == 0]
 
     def invalid(self, cause: str) -> InvalidInput:
-        return fault(self._path, self.line, f"not valid JSON ({cause})")
+        return error_at(self._path, self.line, f"not valid JSON ({cause})")
 
     def _members(self, opening: str, closing: str) -> Iterator[None]:
         self._expect(opening)
@@ -167,9 +183,10 @@ class _Stream:
         self._at = to
 
     def _fill(self) -> bool:
+        """Read more of the file into the buffer, and return whether there was any."""
         held = len(self._buffer) - self._at
         if held > MAX_RECORD:
-            raise fault(self._path, self.line, TOO_LARGE)
+            raise error_at(self._path, self.line, TOO_LARGE)
         if more := self._file.read(max(_CHUNK, held)):
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import importlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from .._core.errors import InvalidInput, Unsupported, one_line
 
 
-def read_parquet(path: Path) -> Iterator[tuple[int, Any]]:
+def read_parquet(path: Path) -> Iterator[tuple[int, object]]:
+    """Yield each row with its number.
+
+    Raise ``Unsupported`` without pyarrow, and ``InvalidInput`` for a damaged file.
+    """
     try:
         arrow, parquet = map(importlib.import_module, ("pyarrow", "pyarrow.parquet"))
     except ImportError as error:

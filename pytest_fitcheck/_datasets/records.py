@@ -7,14 +7,21 @@ import functools
 import json
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import TypedDict, cast
 
 from .._core.errors import InvalidInput, unknown_name
 
-Message = dict[str, Any]
-Conversation = tuple[list[Message], list[Any] | None]  # the messages, and the tools on offer
-Side = str | Conversation
-Fields = dict[str, Any]
+
+class Message(TypedDict):
+    """One turn of a conversation. Other keys, such as ``tool_calls``, are kept as they came."""
+
+    role: str
+    content: str
+
+
+Conversation = tuple[list[Message], list[object] | None]  # the messages, and the tools on offer
+Side = str | Conversation  # a preference record has two, chosen and rejected; others have one
+Fields = dict[str, object]
 Reader = Callable[[Fields], list[Side]]
 
 _TURNS = ("messages", "conversations", "conversation")
@@ -36,13 +43,18 @@ _LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']
 
 
 def field_name(name: str) -> str:
+    """Return a field's name in the form used for matching: trimmed and in lower case."""
     return name.strip().lower()
 
 
-def fields_of(record: Any) -> Fields:
-    """A record's values by lower-case name. A bare string or list gets the usual name."""
+def fields_of(record: object) -> Fields:
+    """Return a record's values by lower-case name.
+
+    A bare string is named ``text``, and a bare list of messages ``messages``. Raise
+    ``InvalidInput`` for anything else that is not an object.
+    """
     if isinstance(record, dict):
-        names = _names(tuple(record))
+        names = _lower_case_names(tuple(record))
         return record if names is None else dict(zip(names, record.values(), strict=True))
     if isinstance(record, str):
         return {"text": record}
@@ -51,19 +63,23 @@ def fields_of(record: Any) -> Fields:
     raise InvalidInput(f"expected an object or a string, not {record!r:.40}")
 
 
-def is_turn(value: Any) -> bool:
+def is_turn(value: object) -> bool:
+    """Return whether ``value`` is one message, in the chat or the ShareGPT spelling."""
     names = {field_name(str(key)) for key in value} if isinstance(value, dict) else set()
     return bool(names & {"role", "from"} and names & {"content", "value", "tool_calls"})
 
 
 def recognise(first: Fields, text_field: str | None) -> tuple[str, Reader]:
-    """The format of a file's first record, and the function that reads every record."""
+    """Return the format of a file's first record, and the function that reads every record.
+
+    Raise ``InvalidInput`` if it is unclear which field holds the text.
+    """
     if text_field is not None:
         if field_name(text_field) not in first:
             raise unknown_name("text_field", text_field, first)
         return _one_field(first, field_name(text_field))
     if "chosen" in first and "rejected" in first:
-        return "preference", _preference
+        return "preference", _read_preference
     for name in _TURNS:
         if name in first and not _is_prose(first[name]):
             return _one_field(first, name)
@@ -72,16 +88,16 @@ def recognise(first: Fields, text_field: str | None) -> tuple[str, Reader]:
     )
     if prompts and len(answers) == 1 and (not texts or prompts[0] in ("instruction", "prompt")):
         turns = _turns(first[prompts[0]]) is not None
-        read: Reader = functools.partial(_pair, prompts[0], answers[0])
+        read: Reader = functools.partial(_read_pair, prompts[0], answers[0])
         preferred = frozenset(_PROMPTS[: _PROMPTS.index(prompts[0])])
-        return "chat" if turns else "alpaca", _without(preferred, read)
+        return "chat" if turns else "alpaca", _refusing_fields(preferred, read)
     if len(texts) == 1 and not prompts and not answers:
         return _one_field(first, texts[0])
     rest = [name for name, value in first.items() if not _is_number_or_flag(value)]
     # In a table without a header the names are sentences, and the first row would be lost.
     if len(rest) == 1 and rest[0].isidentifier() and len(str(first[rest[0]]).split()) > 1:
         record_format, read = _one_field(first, rest[0])
-        return record_format, _without(FIELDS - first.keys(), read)
+        return record_format, _refusing_fields(FIELDS - first.keys(), read)
     names = ", ".join(f"{name!r:.40}" for name in first) or "no fields"
     raise InvalidInput(
         f"cannot tell which field holds the text (found {names}); name it with text_field"
@@ -89,8 +105,8 @@ def recognise(first: Fields, text_field: str | None) -> tuple[str, Reader]:
 
 
 @functools.lru_cache(maxsize=16)
-def _names(keys: tuple[Any, ...]) -> tuple[str, ...] | None:
-    """The keys in lower case, or None if they already are."""
+def _lower_case_names(keys: tuple[object, ...]) -> tuple[str, ...] | None:
+    """Return the keys in lower case, or None if they already are."""
     names = tuple(field_name(str(key)) for key in keys)
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
@@ -98,8 +114,11 @@ def _names(keys: tuple[Any, ...]) -> tuple[str, ...] | None:
     return None if names == keys else names
 
 
-def _without(names: frozenset[str], read: Reader) -> Reader:
-    """Refuses fields that show the first record to be incomplete, as they would go uncounted."""
+def _refusing_fields(names: frozenset[str], read: Reader) -> Reader:
+    """Wrap ``read`` to refuse a record that has one of ``names``.
+
+    The first record lacked those fields, so the chosen reader would leave them uncounted.
+    """
 
     def checked(fields: Fields) -> list[Side]:
         if found := names.intersection(fields):
@@ -109,19 +128,20 @@ def _without(names: frozenset[str], read: Reader) -> Reader:
     return checked
 
 
-def _is_number_or_flag(value: Any) -> bool:
+def _is_number_or_flag(value: object) -> bool:
     if isinstance(value, str):
         return bool(re.fullmatch(r"[-+\d.,]+|true|false", value, re.IGNORECASE))
     return isinstance(value, int | float)
 
 
-def _is_prose(value: Any) -> bool:
+def _is_prose(value: object) -> bool:
     if not isinstance(value, str) or _LIST_OF_OBJECTS.match(value):
         return False
     return any(map(str.isalpha, value))
 
 
 def _one_field(first: Fields, name: str) -> tuple[str, Reader]:
+    """Return the format and the reader for records whose text or messages are all in ``name``."""
     turns = _turns(first[name])
     if turns is None and (name not in _TURNS or _is_prose(first[name])):
         return "text", lambda fields: [_text(_required(fields, name), name)]
@@ -132,16 +152,19 @@ def _one_field(first: Fields, name: str) -> tuple[str, Reader]:
             raise InvalidInput(f"{name!r} is not a list of messages")
         return [_conversation(fields, _messages(value, name, "user"))]
 
-    sharegpt = "from" in fields_of(turns[0]) if turns else name == "conversations"
+    # The first message's keys tell the two formats apart; without one, the field's name does.
+    sharegpt = ("from" in fields_of(turns[0])) if turns else (name == "conversations")
     return "sharegpt" if sharegpt else "chat", read
 
 
-def _pair(prompt: str, answer: str, fields: Fields) -> list[Side]:
+def _read_pair(prompt: str, answer: str, fields: Fields) -> list[Side]:
+    """Read a prompt and its answer as one conversation."""
     reply = _messages(_required(fields, answer), answer, "assistant")
     return [_conversation(fields, _prompt(fields, prompt) + reply)]
 
 
-def _preference(fields: Fields) -> list[Side]:
+def _read_preference(fields: Fields) -> list[Side]:
+    """Read the chosen and the rejected side, each with the prompt unless it has its own."""
     source = next((name for name in (*_PROMPTS, *_TURNS) if fields.get(name)), None)
     sides: list[Side] = []
     for name in ("chosen", "rejected"):
@@ -161,7 +184,7 @@ def _prompt(fields: Fields, name: str) -> list[Message]:
     if _turns(value) is not None:
         return _messages(value, name, "user")
     parts = [_text(fields.get(part), part) for part in dict.fromkeys((name, *_CONTEXTS))]
-    messages = []
+    messages: list[Message] = []
     for exchange in _list(fields.get("history"), "history"):
         if not isinstance(exchange, list) or len(exchange) != 2:
             raise InvalidInput("'history' is not a list of [instruction, response] pairs")
@@ -177,14 +200,14 @@ def _conversation(fields: Fields, messages: list[Message]) -> Conversation:
     return messages, _list(fields.get("tools"), "tools") or None
 
 
-def _messages(value: Any, name: str, role: str) -> list[Message]:
+def _messages(value: object, name: str, role: str) -> list[Message]:
     turns = _turns(value)
     if turns is None:
         return [{"role": role, "content": _text(value, name)}]
     return [_message(turn, name) for turn in turns]
 
 
-def _message(turn: Any, name: str) -> Message:
+def _message(turn: object, name: str) -> Message:
     if not is_turn(turn):
         raise InvalidInput(
             f"a message in {name!r} needs 'role' and 'content', or 'from' and 'value': {turn!r:.60}"
@@ -193,19 +216,20 @@ def _message(turn: Any, name: str) -> Message:
     role = field_name(str(rest.pop("role", "") or rest.pop("from", "")))
     content = rest.pop("content", None) if "content" in rest else rest.pop("value", None)
     if isinstance(content, list):
-        content = "".join(map(_part, content))
-    return {**rest, "role": _ROLES.get(role, role), "content": _text(content, "content")}
+        content = "".join(map(_text_of_part, content))
+    message = {**rest, "role": _ROLES.get(role, role), "content": _text(content, "content")}
+    return cast(Message, message)  # a TypedDict cannot declare the other keys
 
 
-def _part(part: Any) -> str:
+def _text_of_part(part: object) -> str:
     fields = fields_of(part)
     if not isinstance(fields.get("text"), str):
         raise InvalidInput(f"a message has a part of type {fields.get('type')!r}; only text counts")
     return str(fields["text"])
 
 
-def _turns(value: Any) -> list[Any] | None:
-    """The messages that a value holds, if it does. A table's cell holds them as text."""
+def _turns(value: object) -> list[object] | None:
+    """Return the messages that a value holds, or None. A table's cell holds them as text."""
     if isinstance(value, str):
         return _list(value, "the cell") if _LIST_OF_OBJECTS.match(value) else None
     if isinstance(value, list):
@@ -213,7 +237,8 @@ def _turns(value: Any) -> list[Any] | None:
     return [value] if is_turn(value) else None
 
 
-def _list(value: Any, name: str) -> list[Any]:
+def _list(value: object, name: str) -> list[object]:
+    """Return ``value`` as a list, parsing it if it is JSON or Python text. A blank is empty."""
     if isinstance(value, str) and value.strip():
         for parse in (json.loads, ast.literal_eval):
             try:
@@ -226,13 +251,13 @@ def _list(value: Any, name: str) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _required(fields: Fields, name: str) -> Any:
+def _required(fields: Fields, name: str) -> object:
     if name not in fields:
         raise InvalidInput(f"the record has no {name!r}, which the first record has")
     return fields[name]
 
 
-def _text(value: Any, name: str) -> str:
+def _text(value: object, name: str) -> str:
     if isinstance(value, str):
         return value
     if value is None or value != value:  # pandas writes a missing value as NaN

@@ -1,15 +1,16 @@
-"""Adding a file's records up to a profile."""
+"""Summarising a file's records as a ``DatasetProfile``."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 import tempfile
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
 from .._core.errors import InvalidInput
-from .decoding import MAX_RECORD, TOO_LARGE, fault
+from .decoding import MAX_RECORD, TOO_LARGE, error_at
 from .duplicates import Duplicates
 from .files import read_file
 from .records import Side, fields_of, recognise
@@ -47,7 +48,11 @@ def profile_file(
     count: Callable[[Side], int] | None = None,
     token_source: str = _ESTIMATE,
 ) -> DatasetProfile:
-    """Profile a file. ``count`` gives the tokens of a text, or of ``(messages, tools)``."""
+    """Return the profile of a file, reading one record at a time.
+
+    ``count`` returns the tokens of a text or of ``(messages, tools)``. Without it, they are
+    estimated from the size in bytes.
+    """
     file_format, records = read_file(path, text_field)
     unit = "row" if file_format == "parquet" else "line"
     lengths: Counter[int] = Counter()
@@ -61,7 +66,7 @@ def profile_file(
                     record_format, read = recognise(fields, text_field)
                 tokens, digest = _measure(read(fields), count)
             except InvalidInput as error:
-                raise fault(path, line, error, unit) from None
+                raise error_at(path, line, error, unit) from None
             lengths[tokens] += 1
             if digest is None:
                 empty += 1
@@ -87,7 +92,7 @@ def profile_file(
 
 
 def _measure(sides: list[Side], count: Callable[[Side], int] | None) -> tuple[int, int | None]:
-    """The tokens of the longer side, and the sample's hash, or None if the sample is empty."""
+    """Return the tokens of a sample's longer side, and its hash, which is None if it is empty."""
     longest, empty, content = 0, False, []
     for side in sides:
         if isinstance(side, str):
@@ -107,12 +112,13 @@ def _measure(sides: list[Side], count: Callable[[Side], int] | None) -> tuple[in
             size = len(text.encode())
         except UnicodeEncodeError as error:
             raise InvalidInput(f"{text[error.start]!r} is half of a character; remove it") from None
-        longest = max(longest, count(side) if count else -(-size // _BYTES_PER_TOKEN) + overhead)
+        tokens = count(side) if count else math.ceil(size / _BYTES_PER_TOKEN) + overhead
+        longest = max(longest, tokens)
     return longest, None if empty else hash(tuple(content))
 
 
 def _percentile(lengths: Counter[int], percent: int) -> int:
-    """The least length that at least ``percent`` of the samples stay within."""
+    """Return the least length that at least ``percent`` of the samples stay within."""
     needed, seen = lengths.total() * percent, 0
     for length in sorted(lengths):
         seen += lengths[length] * 100

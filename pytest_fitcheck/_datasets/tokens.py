@@ -5,28 +5,28 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
-from typing import Any
 
 import transformers
 
 from .._core.error_kinds import causes
 from .._core.errors import InvalidInput, Undecidable, one_line
-from .._models.hub import hub_trouble, is_path, require_answer
+from .._models.hub import hub_trouble, is_path, require_hub_access
+from .records import Side
 
 _NETWORK_PACKAGES = ("httpx", "httpcore", "requests", "urllib3")
 
 
 class TokenCounter:
-    """Gives the untruncated length of a text, or of ``(messages, tools)``, with special tokens."""
+    """Count the tokens of a text or of ``(messages, tools)``: untruncated, with special tokens."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: object) -> None:
         self._tokenizer = load_tokenizer(tokenizer)
         self._has_template = bool(self._tokenizer.chat_template)
         name = self._tokenizer.name_or_path or type(self._tokenizer).__name__
         template = "with its" if self._has_template else "which has no"
         self.source = f"tokenizer of {name}, {template} chat template"
 
-    def __call__(self, sample: str | tuple[list[dict[str, Any]], list[Any] | None]) -> int:
+    def __call__(self, sample: Side) -> int:
         if isinstance(sample, str):
             return self._length(sample, add_special_tokens=True)
         messages, tools = sample
@@ -47,8 +47,11 @@ class TokenCounter:
         return len(self._tokenizer(text, truncation=False, verbose=False, **options)["input_ids"])
 
 
-def load_tokenizer(source: Any) -> Any:
-    """The tokenizer that ``source`` names or is. Remote code never runs."""
+def load_tokenizer(source: object) -> transformers.PreTrainedTokenizerBase:
+    """Return the tokenizer for a Hub id, a folder, a processor or a tokenizer.
+
+    Remote code never runs. Raise ``Undecidable`` if the tokenizer cannot be loaded.
+    """
     if isinstance(source, os.PathLike) or (isinstance(source, str) and is_path(source)):
         return _from_folder(Path(source).expanduser())
     if isinstance(source, str):
@@ -62,7 +65,7 @@ def load_tokenizer(source: Any) -> Any:
     return tokenizer
 
 
-def _from_folder(path: Path) -> Any:
+def _from_folder(path: Path) -> transformers.PreTrainedTokenizerBase:
     folder = path.parent if path.is_file() else path
     if not folder.is_dir():
         raise InvalidInput(f"tokenizer {str(path)!r} is not a Hub id or a folder")
@@ -72,12 +75,12 @@ def _from_folder(path: Path) -> Any:
         raise _unloadable(str(folder), error) from error
 
 
-def _from_hub(name: str) -> Any:
+def _from_hub(name: str) -> transformers.PreTrainedTokenizerBase:
     with contextlib.suppress(Exception):  # the cache often holds the config alone
         return _load(name, local_files_only=True)
     try:
         # transformers hides an unreachable Hub behind whichever files are cached.
-        require_answer(name)
+        require_hub_access(name)
     except Exception as error:
         if not type(error).__name__.endswith("EntryNotFoundError"):
             trouble = hub_trouble(name, error)
@@ -92,7 +95,7 @@ def _from_hub(name: str) -> Any:
         raise _unloadable(name, error) from error
 
 
-def _load(name: str, *, local_files_only: bool) -> Any:
+def _load(name: str, *, local_files_only: bool) -> transformers.PreTrainedTokenizerBase:
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         name, local_files_only=local_files_only, trust_remote_code=False
     )
@@ -101,8 +104,11 @@ def _load(name: str, *, local_files_only: bool) -> Any:
     return tokenizer
 
 
-def _is_empty(tokenizer: Any) -> bool:
-    """From a config alone, transformers builds special tokens and at most a word separator."""
+def _is_empty(tokenizer: transformers.PreTrainedTokenizerBase) -> bool:
+    """Return whether the tokenizer has no real vocabulary.
+
+    From a config alone, transformers builds one with special tokens and at most a word separator.
+    """
     added = {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}
     return len(tokenizer.get_vocab().keys() - added) <= 1
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -18,6 +18,9 @@ from .context import BuildContext
 from .libraries import require
 from .model_profile import linear_layers, lora_targets
 
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
 _SHORT_NAMES = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout"}
 _TASK_TYPES = {
     "causal-lm": "CAUSAL_LM",
@@ -28,11 +31,19 @@ _TASK_TYPES = {
 }
 
 
-def lora_config(workload: Workload, model: nn.Module, notes: list[str]) -> Any:
-    """The ``LoraConfig`` for a model, with its targets checked against the model's modules."""
+def lora_config(workload: Workload, model: nn.Module, notes: list[str]) -> LoraConfig:
+    """Return the workload's ``LoraConfig``, with its targets checked against the model.
+
+    Raise ``InvalidInput`` for an argument that peft refuses, or if no target is in the model.
+    Targets that peft will ignore are added to ``notes``.
+    """
     peft = require("peft", "LoRA")
     lora = workload.lora
-    arguments = dict(lora) if isinstance(lora, Mapping) else {} if lora is True else {"r": lora}
+    arguments: dict[str, Any] = {}  # the user's own, which peft checks
+    if isinstance(lora, Mapping):
+        arguments.update(lora)
+    elif lora is not True:
+        arguments["r"] = lora
     known = [field.name for field in dataclasses.fields(peft.LoraConfig)]
     for name in arguments:
         if name in _SHORT_NAMES:
@@ -41,7 +52,7 @@ def lora_config(workload: Workload, model: nn.Module, notes: list[str]) -> Any:
             raise unknown_name("LoraConfig argument", name, known)
     targets = workload.lora_targets or arguments.get("target_modules")
     if targets or not arguments.get("target_parameters"):
-        targets = _checked(targets or lora_targets(model), model, notes)
+        targets = _checked_targets(targets or lora_targets(model), model, notes)
         layers = [m for path, m in linear_layers(model).items() if _matches(targets, path)]
         # GPT-2's Conv1D stores its weight transposed, unless it is about to be quantized.
         transposed = any(isinstance(layer, Conv1D) for layer in layers)
@@ -53,14 +64,18 @@ def lora_config(workload: Workload, model: nn.Module, notes: list[str]) -> Any:
 
 
 def prepare_for_kbit_training(model: nn.Module) -> None:
-    """Newer peft empties the allocator's cache here. Keeping it makes all releases alike."""
+    """Prepare a quantized model for training, without emptying the allocator's cache.
+
+    Only newer releases of peft empty it, which would make the peak depend on the release.
+    """
     peft = require("peft", "LoRA")
     prepare = peft.prepare_model_for_kbit_training
     options = {"auto_clear_cache"} & inspect.signature(prepare).parameters.keys()
     prepare(model, use_gradient_checkpointing=False, **dict.fromkeys(options, False))
 
 
-def add_adapters(model: nn.Module, config: Any, context: BuildContext) -> nn.Module:
+def add_adapters(model: nn.Module, config: LoraConfig, context: BuildContext) -> nn.Module:
+    """Return the model wrapped by peft, with its adapters on the device."""
     peft = require("peft", "LoRA")
     if not any(isinstance(module, Conv1D) for module in model.modules()):
         config.fan_in_fan_out = False
@@ -71,8 +86,10 @@ def add_adapters(model: nn.Module, config: Any, context: BuildContext) -> nn.Mod
     return adapted
 
 
-def _checked(targets: Any, model: nn.Module, notes: list[str]) -> str | list[str]:
-    """Targets as peft takes them: a string is a pattern, and a list holds names."""
+def _checked_targets(
+    targets: str | Sequence[str], model: nn.Module, notes: list[str]
+) -> str | list[str]:
+    """Return the targets as peft takes them: a pattern as a string, or names as a list."""
     if targets == "all-linear":
         return "all-linear"
     paths = [path for path, _ in model.named_modules()]
@@ -80,19 +97,19 @@ def _checked(targets: Any, model: nn.Module, notes: list[str]) -> str | list[str
         targets = [targets]
     wanted = [targets] if isinstance(targets, str) else [[name] for name in targets]
     missing = [name for name in wanted if not any(_matches(name, path) for path in paths)]
-    spelt = ", ".join(name if isinstance(name, str) else name[0] for name in missing)
+    missing_names = ", ".join(name if isinstance(name, str) else name[0] for name in missing)
     if len(missing) == len(wanted):
         found = list(lora_targets(model))
         if not found:
             raise InvalidInput("the model has no linear layer for LoRA; name lora_targets")
         leaves = dict.fromkeys(path.rpartition(".")[2] for path in linear_layers(model))
         raise InvalidInput(
-            f"LoRA target {spelt} is not in the model; use {', '.join(found)} "
+            f"LoRA target {missing_names} is not in the model; use {', '.join(found)} "
             f"(its linear layers are {', '.join(list(leaves)[:12])})",
             fix={"lora_targets": found},
         )
     if missing:
-        notes.append(f"LoRA target {spelt} is not in the model, and peft ignores it")
+        notes.append(f"LoRA target {missing_names} is not in the model, and peft ignores it")
     return targets if isinstance(targets, str) else list(targets)
 
 

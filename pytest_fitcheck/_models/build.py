@@ -1,9 +1,13 @@
-"""Building a workload's model. ``fit.load()`` and both kinds of dry run come through here."""
+"""Building a workload's model, the same way for ``fit.load()`` and for every dry run.
+
+An outline is a model whose large weights are meta tensors: it has the shapes but takes no memory.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 import transformers
@@ -32,41 +36,54 @@ from .pretrained import hub_kernels_asked_for, load_pretrained
 from .quantize import quantization_config, quantize
 from .tasks import model_class, offered_classes
 
-_BITSANDBYTES_MARKS = ("is_loaded_in_4bit", "is_loaded_in_8bit")
+if TYPE_CHECKING:
+    from transformers import BitsAndBytesConfig, PretrainedConfig, PreTrainedModel
+
+_BITSANDBYTES_FLAGS = ("is_loaded_in_4bit", "is_loaded_in_8bit")
 _BUILT_IN_RAM = 2 * GIB
 
 
 class Builder:
-    """Builds in two stages: ``survey`` learns about the model, and ``build`` finishes it."""
+    """Build a workload's model, and collect its profile, its defaults and notes on the way."""
 
     def __init__(self, workload: Workload, context: BuildContext) -> None:
         self.workload = workload
         """The request, with more of its defaults filled in as they become known."""
         self.profile: ModelProfile | None = None
-        self.config: Any = None
+        self.config: PretrainedConfig | None = None
         self.notes: list[str] = []
         self.fused_by: str | None = None
-        """The packages whose kernels a card may use where a simulation takes torch's own code."""
+        """The packages whose fused kernels a real card may use, but a simulation does not."""
         self._requested = workload
         self._context = context
-        self._stored: dict[str, Any] = {}
+        self._stored: dict[str, object] = {}
+        """The quantization settings saved with the checkpoint, if it is quantized."""
 
     @property
-    def defaults(self) -> dict[str, Any]:
+    def defaults(self) -> dict[str, object]:
+        """Return the fields that the request left open and the builder has filled in."""
         return changes(self._requested, self.workload)
 
     def survey(self) -> nn.Module:
-        """The model as its function returns it, or else an outline of it with no weights."""
+        """Profile the model and fill in the workload's defaults, without loading a checkpoint.
+
+        Return what the model function returns, or an outline if the model is given by a config.
+        """
         source = self.workload.model
         if source is None:
             raise InvalidInput("there is no model: give the mark a model, or parametrize one")
         model = self._from_function(source) if callable(source) else self._from_config(source)
         assert self.profile is not None
         limit = self.profile.max_seq_len
-        self._default(seq_len=min(DEFAULT_SEQ_LEN, self._longest_prompt(limit or 10**9)))
+        self._fill_defaults(seq_len=min(DEFAULT_SEQ_LEN, self._longest_prompt(limit or 10**9)))
         return model
 
     def build(self, *, pretrained: bool) -> nn.Module:
+        """Return the model on the device, set up as the workload asks.
+
+        It has the checkpoint's weights if ``pretrained`` and there is one, and random weights
+        otherwise. Raise ``InvalidInput`` if the workload asks for what the model cannot do.
+        """
         model = self.survey()
         workload, context = self.workload, self._context
         require_trainable(workload)
@@ -79,10 +96,10 @@ class Builder:
         lora = adapters.lora_config(workload, model, self.notes) if workload.lora else None
         if lora and lora.target_modules:
             found = lora.target_modules
-            self._default(lora_targets=found if isinstance(found, str) else sorted(found))
+            self._fill_defaults(lora_targets=found if isinstance(found, str) else sorted(found))
 
         if pretrained and isinstance(workload.model, str):
-            model = self._pretrained(model, context)
+            model = self._load_pretrained(model, context)
         elif self._needs_quantizing(model):
             model = self._initialised(model, context)
             quantize(model, self._quantization(), context, stored=bool(self._stored))
@@ -92,20 +109,7 @@ class Builder:
                 context.fill(model)
             context.place(model)
 
-        if self._context.engine != DEVICE and self._context.hardware.kind != "cpu":
-            self.fused_by = " or ".join(fused_kernel_packages(model)) or None
-        if self.fused_by:
-            self.notes.append(
-                f"the figures are for plain torch code; with {self.fused_by} it needs less"
-            )
-        if hub_kernels_asked_for() and self.config is not None and context.hardware.kind != "cpu":
-            self.notes.append(
-                "the test may load kernels from the Hub, which the dry run leaves out"
-            )
-        if self._quantized and any(
-            p.dim() == 3 and "experts" in n for n, p in model.named_parameters()
-        ):
-            self.notes.append("bitsandbytes leaves this model's fused expert weights unquantized")
+        self._note_assumptions(model, context)
         if training(workload) and self._quantized:
             adapters.prepare_for_kbit_training(model)
         if training(workload) and workload.gradient_checkpointing:
@@ -120,28 +124,51 @@ class Builder:
         self.profile = dataclasses.replace(
             self.profile, trainable_parameters=count_trainable(model)
         )
-        learning = {p.dtype for p in model.parameters() if p.requires_grad and training(workload)}
-        if torch.float16 in learning and workload.optimizer in ("adamw", "adamw_fused"):
+        trained_dtypes = {
+            p.dtype for p in model.parameters() if p.requires_grad and training(workload)
+        }
+        if torch.float16 in trained_dtypes and workload.optimizer in ("adamw", "adamw_fused"):
             self.notes.append("AdamW on fp16 weights often gives NaN; use fp16-mixed, bf16 or LoRA")
         model.train(training(workload))
         if workload.compile:
             model = compile_model(model, workload)
-        return parallel.spread(model, workload, self._context) if workload.parallel else model
+        if workload.parallel:
+            model = parallel.parallelize(model, workload, self._context)
+        return model
 
-    def _default(self, **values: Any) -> None:
+    def _note_assumptions(self, model: nn.Module, context: BuildContext) -> None:
+        """Note the kernels and weights that may use other memory than the user expects."""
+        if self._context.engine != DEVICE and self._context.hardware.kind != "cpu":
+            self.fused_by = " or ".join(fused_kernel_packages(model)) or None
+        if self.fused_by:
+            self.notes.append(
+                f"the figures are for plain torch code; with {self.fused_by} it needs less"
+            )
+        if hub_kernels_asked_for() and self.config is not None and context.hardware.kind != "cpu":
+            self.notes.append(
+                "the test may load kernels from the Hub, which the dry run leaves out"
+            )
+        if self._quantized and any(
+            p.dim() == 3 and "experts" in n for n, p in model.named_parameters()
+        ):
+            self.notes.append("bitsandbytes leaves this model's fused expert weights unquantized")
+
+    def _fill_defaults(self, **values: object) -> None:
+        """Set those of the given workload fields that are still ``None``."""
         unset = {name: v for name, v in values.items() if getattr(self.workload, name) is None}
         self.workload = self.workload.replace(**unset)
 
     def _default_precision(self, own: str) -> None:
+        """Default to ``own``, the model's stored precision, and choose a compute dtype."""
         if own in QUANTIZED and self.workload.precision not in (None, own, *TORCH_DTYPES):
             raise InvalidInput(f"the checkpoint is stored as {own}; leave precision out")
-        self._default(precision=own)
+        self._fill_defaults(precision=own)
         if self.workload.precision in QUANTIZED:
             stated = self._stored.get("bnb_4bit_compute_dtype") if own in FOUR_BIT else None
             usual = default_compute_dtype(self._context.hardware)
-            self._default(compute_dtype=precision_name(stated) or usual)
+            self._fill_defaults(compute_dtype=precision_name(stated) or usual)
 
-    def _from_config(self, source: Any) -> nn.Module:
+    def _from_config(self, source: str | PretrainedConfig) -> nn.Module:
         self.config = config = load_config(source)
         cls, task = model_class(config, self.workload.task)
         own = own_precision(config)
@@ -151,12 +178,11 @@ class Builder:
             self.config = config
             if stored := getattr(whole, "quantization_config", None):  # as auto_factory.py does
                 config.quantization_config = stored
-        self._default(task=task)
+        self._fill_defaults(task=task)
         self._default_precision(own)
         if task == "causal-lm" and getattr(config, "is_decoder", None) is False:
-            config.is_decoder = "masked-lm" in offered_classes(
-                config
-            )  # else BERT has no causal mask
+            # An encoder such as BERT has no causal mask unless it is marked as a decoder.
+            config.is_decoder = "masked-lm" in offered_classes(config)
         if task == "sequence-classification" and getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = 0  # decoders refuse a batch without one
         model = outline(
@@ -165,22 +191,23 @@ class Builder:
         self.profile = profile_modules(model, task, stored=own)
         return model
 
-    def _from_function(self, function: Any) -> nn.Module:
+    def _from_function(self, function: Callable[[], object]) -> nn.Module:
         with self._context.host():
-            model: Any = function()
+            model = function()
             if not isinstance(model, nn.Module):
                 found = type(model).__name__
                 raise InvalidInput(f"{function.__name__}() must return an nn.Module, not {found}")
             self.config = config_of(model)
             if self.config is not None:
-                self._default(task=_task_of(model, self.config))
+                self._fill_defaults(task=_task_of(model, self.config))
             self.profile = profile_modules(model, self.workload.task)
             as_given = self.workload.precision is None or _is_quantized(model)
             self._default_precision(self.profile.precision)
             if not as_given:
                 model.to(weight_dtype(self.workload))
             if self.workload.attention and self.config is not None:
-                getattr(model, "set_attn_implementation")(self.workload.attention)  # noqa: B009
+                transformers_model: PreTrainedModel = model
+                transformers_model.set_attn_implementation(self.workload.attention)
         return model
 
     @property
@@ -194,12 +221,12 @@ class Builder:
             raise Undecidable(f"the checkpoint is quantized with {method}, which is not modelled")
         return self._quantized and not _is_quantized(model)
 
-    def _quantization(self) -> Any:
+    def _quantization(self) -> BitsAndBytesConfig:
         if self._stored:
             return transformers.BitsAndBytesConfig.from_dict(self._stored)
         return quantization_config(self.workload)
 
-    def _pretrained(self, model: nn.Module, context: BuildContext) -> nn.Module:
+    def _load_pretrained(self, model: nn.Module, context: BuildContext) -> nn.Module:
         workload, quantized = self.workload, bool(self._stored or self._quantized)
         options = {"dtype": weight_dtype(workload), "config": self.config}
         if workload.attention:
@@ -227,9 +254,12 @@ class Builder:
             return _construct(type(model), self.config, dtype, attention)
 
     def _longest_prompt(self, limit: int) -> int:
-        """The last generated token is never fed back, so it needs no position."""
-        continues = not getattr(self.config, "is_encoder_decoder", False)
-        generating = self.workload.mode == "generate" and continues
+        """Return the longest prompt that leaves room for the new tokens in ``limit`` positions.
+
+        The last generated token is never fed back, so it needs no position.
+        """
+        decoder_only = not getattr(self.config, "is_encoder_decoder", False)
+        generating = self.workload.mode == "generate" and decoder_only
         return max(limit - self.workload.new_tokens + 1, 1) if generating else limit
 
     def _check_length(self) -> None:
@@ -261,17 +291,23 @@ class Builder:
 
 
 def outline(
-    cls: Any, config: Any, dtype: torch.dtype, attention: str | None, context: BuildContext
+    cls: type[PreTrainedModel],
+    config: PretrainedConfig,
+    dtype: torch.dtype,
+    attention: str | None,
+    context: BuildContext,
 ) -> nn.Module:
-    """A transformers model with placeholders, in the dtypes that ``from_pretrained`` would give."""
+    """Return a transformers model's outline, in the dtypes that ``from_pretrained`` would give."""
     with context.outline():
         return _construct(cls, config, dtype, attention)
 
 
-def _construct(cls: Any, config: Any, dtype: torch.dtype, attention: str | None) -> nn.Module:
+def _construct(
+    cls: type[PreTrainedModel], config: PretrainedConfig, dtype: torch.dtype, attention: str | None
+) -> nn.Module:
     options = {"attn_implementation": attention} if attention else {}
     model: nn.Module = cls._from_config(config, dtype=dtype, **options)
-    # PreTrainedModel._get_dtype_plan
+    # As PreTrainedModel._get_dtype_plan does.
     keep_in_fp32(model, getattr(model, "_keep_in_fp32_modules_strict", None))
     if dtype == torch.float16:
         keep_in_fp32(model, getattr(model, "_keep_in_fp32_modules", None))
@@ -279,16 +315,19 @@ def _construct(cls: Any, config: Any, dtype: torch.dtype, attention: str | None)
 
 
 def _is_quantized(model: nn.Module) -> bool:
-    return any(getattr(model, mark, False) for mark in _BITSANDBYTES_MARKS)
+    return any(getattr(model, mark, False) for mark in _BITSANDBYTES_FLAGS)
 
 
-def _task_of(model: nn.Module, config: Any) -> str | None:
+def _task_of(model: nn.Module, config: PretrainedConfig) -> str | None:
     classes = {base.__name__ for base in type(unwrapped(model)).__mro__}
     return next((t for t, names in offered_classes(config).items() if classes & set(names)), None)
 
 
 def enable_checkpointing(model: nn.Module) -> None:
+    """Turn on gradient checkpointing: the non-reentrant kind for a transformers model."""
     switch = checkpointing_switch(model)
+    if switch is None:
+        raise TypeError(f"{type(model).__name__} has no gradient checkpointing")
     if config_of(model) is None:
         switch()
     else:

@@ -6,14 +6,18 @@ import copy
 import json
 import re
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import transformers
 
 from .._core.errors import InvalidInput, Undecidable, one_line
 from .._core.fields import is_config, precision_name
 from .hub import cached_config, fetch_config, is_path, revision_file
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -28,33 +32,39 @@ _MAX_LAYERS = 4096
 _LAYER_COUNT = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depths?")
 
 
-def load_config(model: Any) -> Any:
-    """A private copy of the config. Nothing but ``config.json`` is downloaded."""
+def load_config(model: str | PretrainedConfig) -> PretrainedConfig:
+    """Return a config that the caller may change, from a Hub id, a path or another config.
+
+    Nothing but ``config.json`` is downloaded. Raise ``InvalidInput`` for a bad local file, and
+    ``Undecidable`` if the Hub gives no config or the model cannot be built here.
+    """
     if isinstance(model, str):
         return _read(model, _config_file(model))
     _require_buildable(vars(model))
     return copy.deepcopy(model)
 
 
-def text_config(config: Any) -> Any:
+def text_config(config: PretrainedConfig) -> PretrainedConfig:
+    """Return the config of the model's text part, or of its decoder if there are several."""
     try:
         return config.get_text_config()
-    except ValueError:  # it has several
+    except ValueError:  # the model has several text configs
         return config.get_text_config(decoder=True)
 
 
-def config_files(model: Any, *, tokenizer: bool = False) -> list[str]:
-    """The files whose change would give ``model`` another config, or another tokenizer."""
+def config_files(model: object, *, tokenizer: bool = False) -> list[str]:
+    """Return the files to watch for a change in ``model``'s config and, if asked, its tokenizer."""
     if not isinstance(model, str):
         return []
     if is_path(model):
         file = _local_file(model)
-        return [str(file), *(str(file.with_name(name)) for name in _TOKENIZER_FILES if tokenizer)]
+        names = _TOKENIZER_FILES if tokenizer else ()
+        return [str(file), *(str(file.with_name(name)) for name in names)]
     return [revision_file(model), *filter(None, [cached_config(model)])]
 
 
-def own_precision(config: Any) -> str:
-    """The precision that the checkpoint is stored in."""
+def own_precision(config: PretrainedConfig) -> str:
+    """Return the precision that the checkpoint is stored in, or fp32 if it names none."""
     quantization = stored_quantization(config)
     if quantization.get("load_in_4bit") or quantization.get("_load_in_4bit"):
         return str(quantization.get("bnb_4bit_quant_type", "fp4"))
@@ -64,13 +74,15 @@ def own_precision(config: Any) -> str:
     return precision_name(stored) or "fp32"
 
 
-def stored_quantization(config: Any) -> dict[str, Any]:
+def stored_quantization(config: PretrainedConfig) -> dict[str, object]:
+    """Return the quantization settings saved with the checkpoint; empty if there are none."""
     found = getattr(config, "quantization_config", None)
     found = found or getattr(text_config(config), "quantization_config", None) or {}
     return dict(found if isinstance(found, dict) else found.to_dict())
 
 
-def _require_buildable(settings: dict[Any, Any]) -> None:
+def _require_buildable(settings: Mapping[str, object]) -> None:
+    """Raise ``Undecidable`` if the config, or one nested in it, has too many layers to build."""
     for name, value in settings.items():
         if isinstance(value, dict) or is_config(value):
             _require_buildable(value if isinstance(value, dict) else vars(value))
@@ -96,7 +108,7 @@ def _config_file(model: str) -> Path:
     return _local_file(model)
 
 
-def _read(model: str, file: Path) -> Any:
+def _read(model: str, file: Path) -> PretrainedConfig:
     def refuse(problem: str) -> Exception:
         if is_path(model):
             return InvalidInput(f"{file} {problem}")

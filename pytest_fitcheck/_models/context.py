@@ -1,10 +1,10 @@
-"""Where a model is built: the few acts that differ between a real device and a simulated one."""
+"""The steps of building a model that differ between a real device and a simulated one."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
 from torch import nn
@@ -16,12 +16,20 @@ from .._core.result import DEVICE, META
 from .._tracing.operators import tensors_in
 from .._tracing.tracker import Tracker
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 _STANDARD_DEVIATION = 0.02  # transformers' usual initializer_range
-_LARGE = 1 << 20
+_LARGE = 1 << 20  # elements
+
+_Batch = TypeVar("_Batch")
 
 
 class BuildContext:
-    """A real device. With a tracker, it also tells that what comes onto the device."""
+    """Move models and batches to a real device, reporting each tensor to the tracker, if any.
+
+    The simulated and the virtual engine each have a subclass.
+    """
 
     engine = DEVICE
 
@@ -32,35 +40,43 @@ class BuildContext:
 
     @property
     def autocast_type(self) -> str:
+        """Return the device type to give to ``torch.autocast``."""
         return self.hardware.torch_device.partition(":")[0]
 
     def staging(self) -> BuildContext:
-        """Where a model stays until it is sharded."""
-        return (
-            self
-            if self.hardware.kind == "cpu"
-            else BuildContext(Device(kind="cpu", name="", total_bytes=None))
-        )
+        """Return the context of the host, where a model stays until it is sharded."""
+        if self.hardware.kind == "cpu":
+            return self
+        return BuildContext(Device(kind="cpu", name="", total_bytes=None))
 
-    def sharding(self, model: nn.Module, unit_bytes: int) -> contextlib.AbstractContextManager[Any]:
-        """For code that brings a model to the device a unit at a time, keeping a shard of each."""
+    def sharding(
+        self, model: nn.Module, unit_bytes: int
+    ) -> contextlib.AbstractContextManager[object]:
+        """Wrap code that moves a model to the device one unit at a time and keeps a shard of each.
+
+        ``unit_bytes`` is the size of the largest unit, which is on the device whole for a moment.
+        """
         return contextlib.nullcontext()
 
     def replicate(self, model: nn.Module) -> nn.Module:
+        """Return the model wrapped in ``DistributedDataParallel``."""
         return nn.parallel.DistributedDataParallel(model)
 
-    def host(self) -> contextlib.AbstractContextManager[Any]:
-        """For code that builds tensors in RAM, to be moved to the device afterwards."""
+    def host(self) -> contextlib.AbstractContextManager[object]:
+        """Wrap code that builds tensors in RAM, to be moved to the device afterwards."""
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def outline(self) -> Iterator[None]:
-        """Give large matrices empty placeholders, and leave the random generator as it was.
+        """Put the weight matrices made inside on the meta device, and restore the random state.
 
-        Convolutions and small matrices are made, since many get their values from ``__init__``.
+        Convolutions and small matrices outside linear and embedding layers stay real, since many
+        get their values from ``__init__``.
         """
 
-        def to_placeholder(module: nn.Module, name: str, value: Any) -> Any:
+        def to_placeholder(
+            module: nn.Module, name: str, value: nn.Parameter
+        ) -> nn.Parameter | None:
             if type(value) is not nn.Parameter or value.is_meta or value.dim() < 2:
                 return None
             plain = isinstance(module, nn.Linear | nn.Embedding) and name == "weight"
@@ -72,33 +88,36 @@ class BuildContext:
                 return None
             return nn.Parameter(value.data.to("meta"), value.requires_grad)
 
-        placeholders = register_module_parameter_registration_hook(to_placeholder)
+        # torch uses the parameter that a hook returns, though its annotation says None.
+        hook = cast(Callable[..., None], to_placeholder)
+        placeholders = register_module_parameter_registration_hook(hook)
         with placeholders, self.untracked(), torch.random.fork_rng(devices=[]):
             yield
 
-    def untracked(self) -> contextlib.AbstractContextManager[Any]:
+    def untracked(self) -> contextlib.AbstractContextManager[object]:
+        """Keep the tracker from counting the tensors made inside."""
         return self.tracker.paused() if self.tracker else contextlib.nullcontext()
 
-    def tracked(self) -> contextlib.AbstractContextManager[Any]:
+    def tracked(self) -> contextlib.AbstractContextManager[object]:
         """Count tensors again within ``untracked``."""
         return self.tracker.resumed() if self.tracker else contextlib.nullcontext()
 
     def fetch_uncounted(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A weight on the device that a real load would not have put there."""
+        """Return a copy on the device that is not counted, as a real load would not make it."""
         fetched = self.fetch(tensor)
         if self.tracker:
             self.tracker.discharge(fetched)
         return fetched
 
     def fetch(self, tensor: torch.Tensor, *, weight: bool = True) -> torch.Tensor:
-        """A weight or a buffer, on the device. A placeholder becomes random numbers."""
+        """Return a weight or a buffer on the device. A meta tensor becomes random numbers."""
         if not tensor.is_meta:
             return self._noted(tensor.to(self.device))
         values = torch.zeros(tensor.shape, dtype=tensor.dtype, device=self.device)
         return values.normal_(0, _STANDARD_DEVIATION) if values.is_floating_point() else values
 
-    def fill(self, model: Any) -> None:
-        """Replace an outline's placeholders with weights that the model initialises itself."""
+    def fill(self, model: PreTrainedModel) -> None:
+        """Replace an outline's meta tensors with weights that the model initialises itself."""
         if self.tracker:
             self.tracker.expect(sum(p.nbytes for p in model.parameters()))
         made: dict[nn.Parameter, nn.Parameter] = {}
@@ -114,13 +133,13 @@ class BuildContext:
         model.initialize_weights()
 
     def place(self, model: nn.Module) -> None:
-        """``model.to(device)``."""
+        """Move the model to the device, and count its parameters and buffers."""
         model.to(self.device)
         for tensor in tensors_in_move_order(model):
             self._noted(tensor)
 
-    def receive(self, make: Callable[[], Any]) -> Any:
-        """The batch that ``make`` builds for the device."""
+    def receive(self, make: Callable[[], _Batch]) -> _Batch:
+        """Return the batch that ``make`` builds, and count its tensors as on the device."""
         with self.untracked() if self.engine == META else contextlib.nullcontext():
             batch = make()
         for tensor in tensors_in(compat.tree_leaves(batch)):
@@ -128,20 +147,24 @@ class BuildContext:
         return batch
 
     def warm_up(self, size: int) -> None:
-        """``caching_allocator_warmup`` in transformers' ``modeling_utils.py``: one large block."""
+        """Allocate and free one block of ``size`` bytes, which the allocator then keeps.
+
+        This follows ``caching_allocator_warmup`` in transformers' ``modeling_utils.py``.
+        """
         if self.device.type in ("cuda", "xpu") and self.hardware.total_bytes:
             size = min(size, self.hardware.total_bytes - int(1.2 * 2**30))
             with self.untracked():
                 torch.empty(max(size, 0), dtype=torch.uint8, device=self.device)
 
     def _noted(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Report the tensor to the tracker, if any, and return it."""
         if self.tracker:
             self.tracker.charge(tensor)
         return tensor
 
 
 def tensors_in_move_order(module: nn.Module) -> Iterator[torch.Tensor]:
-    """The order of ``Module.to``: children, then parameters, then buffers."""
+    """Yield tensors in the order of ``Module.to``: children, then parameters, then buffers."""
     for child in module.children():
         yield from tensors_in_move_order(child)
     yield from map(compat.local_part, module.parameters(recurse=False))

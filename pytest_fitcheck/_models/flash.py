@@ -1,11 +1,11 @@
-"""FlashAttention-2 for a simulated card, whose package nobody can install on a laptop."""
+"""Simulating FlashAttention-2 on a machine where flash-attn cannot be installed."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib.util
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Protocol
 from unittest import mock
 
 import torch
@@ -18,14 +18,26 @@ from .._core.errors import Unsupported
 _FLASH = "flash_attention_2"
 
 
+class _AttentionLayer(Protocol):
+    config: transformers.PretrainedConfig
+
+
 @contextlib.contextmanager
 def flash_attention_by(
     kernel: Callable[[Tensor, Tensor, Tensor], Tensor], note: Callable[[str], None]
 ) -> Iterator[None]:
-    """Accept it for models that support it, and run it with ``kernel``."""
+    """Let models that support FlashAttention-2 select it, and run it with ``kernel``.
+
+    ``note`` is called with a message if flash-attn is not installed here.
+    """
     check = transformers.PreTrainedModel._check_and_adjust_attn_implementation
 
-    def accept(self: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> Any:
+    def accept(
+        self: transformers.PreTrainedModel,
+        attn_implementation: str | None,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         if attn_implementation != _FLASH:
             return check(self, attn_implementation, *args, **kwargs)
         if not self._supports_flash_attn:
@@ -35,9 +47,14 @@ def flash_attention_by(
         return _FLASH
 
     def forward(
-        module: Any, query: Tensor, key: Tensor, value: Tensor, *args: object, **kwargs: object
+        module: _AttentionLayer,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *args: object,
+        **kwargs: object,
     ) -> tuple[Tensor, None]:
-        """transformers' ``integrations/flash_attention.py``, for sequences without padding."""
+        """Follow transformers' ``integrations/flash_attention.py``, for unpadded sequences."""
         if query.dtype == torch.float32:
             autocast = torch.is_autocast_enabled("cuda")
             dtype = torch.get_autocast_dtype("cuda") if autocast else module.config.dtype

@@ -1,4 +1,4 @@
-"""Asking the Hugging Face Hub for a model's files, and saying why it gave none."""
+"""Fetching a model's config from the Hugging Face Hub, and explaining why that failed."""
 
 from __future__ import annotations
 
@@ -14,23 +14,25 @@ from .._core.error_kinds import causes
 from .._core.errors import Undecidable, one_line
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_REST_SECONDS = 60.0
-_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR)
+_BACKOFF_SECONDS = 60.0
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR)
 
-_silent_until: dict[str, float] = {}
+_backoff_until: dict[str, float] = {}  # by endpoint, in time.monotonic() seconds
 
 
 def is_path(model: str) -> bool:
+    """Return whether ``model`` is a local path: it exists, or it cannot be a Hub id."""
     return Path(model).expanduser().exists() or not _HUB_ID.fullmatch(model)
 
 
-def require_answer(model: str) -> None:
-    """Ask for a model's config just once, since a download retries for minutes after a refusal.
+def require_hub_access(model: str) -> None:
+    """Raise the Hub's error unless it answers a single request for the model's config.
 
-    After a time-out the Hub is left alone for a while, or every model would wait as long again.
+    A download would retry for minutes after a refusal. After a time-out no request is sent for a
+    while, or every model would wait as long again.
     """
     constants = huggingface_hub.constants
-    if time.monotonic() < _silent_until.get(constants.ENDPOINT, 0):
+    if time.monotonic() < _backoff_until.get(constants.ENDPOINT, 0):
         raise TimeoutError("the last request timed out")
     if constants.HF_HUB_OFFLINE:
         raise ConnectionError("offline mode is on")
@@ -43,33 +45,38 @@ def require_answer(model: str) -> None:
         hf_raise_for_status(response)
     except Exception as error:
         if _timed_out(error):
-            _silent_until[constants.ENDPOINT] = time.monotonic() + _REST_SECONDS
+            _backoff_until[constants.ENDPOINT] = time.monotonic() + _BACKOFF_SECONDS
         raise
 
 
 def cached_config(model: str) -> str | None:
+    """Return the path of the model's config in the Hub's local cache, if it is there."""
     found = huggingface_hub.try_to_load_from_cache(model, "config.json")
     return found if isinstance(found, str) else None
 
 
 def fetch_config(model: str) -> Path:
-    """The local cache comes first."""
+    """Return the path of the model's config, downloading it only if it is not cached.
+
+    Raise a transient ``Undecidable`` if that fails.
+    """
     try:
         if cached := cached_config(model):
             return Path(cached)
-        require_answer(model)
+        require_hub_access(model)
         return Path(huggingface_hub.hf_hub_download(model, "config.json"))
     except Exception as error:
         raise Undecidable(hub_trouble(model, error), transient=True) from error
 
 
 def revision_file(model: str) -> str:
-    """The file in the local cache that changes when a newer revision is downloaded."""
+    """Return the file in the local cache that changes when a newer revision is downloaded."""
     repository = f"models--{model.replace('/', '--')}"
     return str(Path(huggingface_hub.constants.HF_HUB_CACHE, repository, "refs", "main"))
 
 
 def hub_trouble(model: str, error: BaseException) -> str:
+    """Return a message for the user that says why a request to the Hub raised ``error``."""
     chain = list(causes(error))
     kinds = {base.__name__ for link in chain for base in type(link).__mro__}
     statuses = {getattr(getattr(link, "response", None), "status_code", None) for link in chain}
@@ -85,7 +92,7 @@ def hub_trouble(model: str, error: BaseException) -> str:
         return f"{model} is not in the local cache, and offline mode is on"
     if _timed_out(error):
         return f"the Hub did not answer in time (HF_HUB_ETAG_TIMEOUT), and {model} is not cached"
-    if disk := next((link for link in chain if getattr(link, "errno", None) in _DISK_FAULTS), None):
+    if disk := next((link for link in chain if getattr(link, "errno", None) in _DISK_ERRORS), None):
         return f"{model} cannot be saved in the Hub's local cache ({one_line(disk, 150)})"
     return f"the Hub is unreachable, and {model} is not cached ({one_line(chain[-1], 100)})"
 

@@ -6,13 +6,16 @@ import importlib
 import importlib.util
 import sys
 import warnings
-from typing import Any
+from types import ModuleType
 
 from .._core.errors import Unsupported
 
 
-def require(name: str, purpose: str) -> Any:
-    """The module, imported without the deprecation warnings that would trip ``-W error``."""
+def require(name: str, purpose: str) -> ModuleType:
+    """Import an optional library, or raise ``Unsupported`` saying that ``purpose`` needs it.
+
+    Warnings are silenced during the import, since they would trip ``-W error``.
+    """
     if importlib.util.find_spec(name) is None:
         raise Unsupported(f"{purpose} needs {name}, which is not installed")
     with warnings.catch_warnings():
@@ -21,5 +24,8 @@ def require(name: str, purpose: str) -> Any:
 
 
 def drop_quantization_tables() -> None:
-    """bitsandbytes keeps them on the first device that used them, and another run may follow."""
+    """Clear bitsandbytes' cache of quantization tables.
+
+    It keeps them on the first device that used them, and the next dry run may use another.
+    """
     getattr(sys.modules.get("bitsandbytes.functional"), "name2qmap", {}).clear()

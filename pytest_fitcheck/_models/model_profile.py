@@ -6,7 +6,8 @@ import functools
 import inspect
 import re
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -16,6 +17,9 @@ from .. import _torch_compat as compat
 from .._core.fields import is_config, precision_name
 from .._core.result import ModelProfile
 from .config import own_precision, text_config
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _POSITION_SETTINGS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
@@ -34,18 +38,18 @@ _FUSED = re.compile(r".*qkv.*|query_key_value|c_attn|w_pack|in_proj", re.IGNOREC
 def profile_modules(
     model: nn.Module, task: str | None, *, stored: str | None = None
 ) -> ModelProfile:
-    """``stored`` is the checkpoint's precision, for a model that was built in another."""
+    """Return the profile of a model or its outline.
+
+    ``stored`` is the checkpoint's precision, for a model that was built in another.
+    """
     config = config_of(model)
-    total = sum(_count(parameter) for parameter in model.parameters())
+    total = sum(_count_weights(parameter) for parameter in model.parameters())
     idle = _idle_experts(model, config)
-    floating = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
-    quantized = config is not None and getattr(model, "is_quantized", False)
     return ModelProfile(
         model_type=getattr(config, "model_type", None),
         task=task,
         modality=_modality(model, config),
-        precision=stored
-        or (own_precision(config) if quantized else precision_name(floating) or "fp32"),
+        precision=stored or _precision(model, config),
         total_parameters=total,
         trainable_parameters=count_trainable(model),
         active_parameters=total - (idle or 0),
@@ -64,9 +68,9 @@ def fused_kernel_packages(model: nn.Module) -> list[str]:
 
     See ``use_kernel_func_from_hub_with_fallback`` in its ``integrations/hub_kernels.py``.
     """
-    homes = {type(module).__module__ for module in model.modules()}
-    modelling = (home for home in homes if home.startswith("transformers.models."))
-    return sorted({name for home in modelling for name in _packages_named_in(home)})
+    defined_in = {type(module).__module__ for module in model.modules()}
+    modelling = (file for file in defined_in if file.startswith("transformers.models."))
+    return sorted({name for file in modelling for name in _packages_named_in(file)})
 
 
 @functools.cache
@@ -75,30 +79,36 @@ def _packages_named_in(module: str) -> list[str]:
     return re.findall(r"(?:from |\")(mamba_ssm|causal_conv1d|fla)\b[. \"]", source)
 
 
-def config_of(model: nn.Module) -> Any:
+def config_of(model: nn.Module) -> PretrainedConfig | None:
+    """Return the model's transformers config, or ``None`` if it has none."""
     config = getattr(model, "config", None)
     return config if is_config(config) else None
 
 
-def unwrapped(model: Any) -> Any:
-    """The model inside the wrappers of DDP, torch.compile and peft."""
-    model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model inside the wrappers of DDP, torch.compile and peft."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        model = model.module
     model = compat.uncompiled(model)
-    return getattr(model, "get_base_model", lambda: model)()
+    base: nn.Module = getattr(model, "get_base_model", lambda: model)()
+    return base
 
 
 def count_trainable(model: nn.Module) -> int:
-    return sum(_count(parameter) for parameter in model.parameters() if parameter.requires_grad)
+    """Return the number of weights that need a gradient."""
+    return sum(
+        _count_weights(parameter) for parameter in model.parameters() if parameter.requires_grad
+    )
 
 
-def checkpointing_switch(model: nn.Module) -> Any:
-    """The method that turns checkpointing on, under its newer or its older name."""
+def checkpointing_switch(model: nn.Module) -> Callable[..., object] | None:
+    """Return the method that turns checkpointing on, under its newer or older name, if any."""
     names = ("activation_checkpointing_enable", "gradient_checkpointing_enable")
     return next((getattr(model, name) for name in names if hasattr(model, name)), None)
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """The layers that LoRA can adapt, without the output head."""
+    """Return the layers that LoRA can adapt, by path, without the output head."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
     return {
         name: module
@@ -108,7 +118,11 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def lora_targets(model: nn.Module) -> tuple[str, ...]:
-    """The query and value projections, fused or not, as in the LoRA paper; else every linear."""
+    """Return the names of the layers that LoRA adapts by default.
+
+    They are the query and value projections, fused or not, as in the LoRA paper. A model with none
+    gets every linear layer.
+    """
     paths = linear_layers(model)
     leaves = {path: path.rpartition(".")[2] for path in paths}
     chosen = [n for n in leaves.values() if _QUERY_OR_VALUE.fullmatch(n) or _FUSED.fullmatch(n)]
@@ -116,14 +130,24 @@ def lora_targets(model: nn.Module) -> tuple[str, ...]:
     return tuple(dict.fromkeys(chosen or every))
 
 
-def declared_positions(config: Any) -> int | None:
-    """The context length that a config states, which need not be a hard limit."""
+def declared_positions(config: PretrainedConfig) -> int | None:
+    """Return the context length that a config states, which need not be a hard limit."""
     stated = (_setting(text_config(config), name) for name in _POSITION_SETTINGS)
     return next((value for value in stated if value), None)
 
 
-def _position_limit(model: nn.Module, config: Any) -> int | None:
-    """The rows of the table of learned or precomputed positions, less those that it skips."""
+def _precision(model: nn.Module, config: PretrainedConfig | None) -> str:
+    if config is not None and getattr(model, "is_quantized", False):
+        return own_precision(config)
+    floating = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+    return precision_name(floating) or "fp32"
+
+
+def _position_limit(model: nn.Module, config: PretrainedConfig | None) -> int | None:
+    """Return the usable rows of the model's table of positions, or ``None`` if it has none.
+
+    Only a table of learned or precomputed positions makes a longer input fail.
+    """
     declared = declared_positions(config) if config is not None else None
     if declared is None:
         return None
@@ -142,22 +166,22 @@ def _position_limit(model: nn.Module, config: Any) -> int | None:
     return min(limits, default=None)
 
 
-def _idle_experts(model: nn.Module, config: Any) -> int | None:
-    """Parameters of the routed experts that one token does not visit; ``None`` if it is dense."""
+def _idle_experts(model: nn.Module, config: PretrainedConfig | None) -> int | None:
+    """Return how many expert parameters one token does not use, or ``None`` for a dense model."""
     if config is None:
         return None
     settings = text_config(config)
     count = next(filter(None, (_setting(settings, name) for name in _EXPERT_COUNTS)), 1)
     used = next(filter(None, (_setting(settings, name) for name in _EXPERTS_PER_TOKEN)), 1)
     routed = sum(
-        _count(parameter)
+        _count_weights(parameter)
         for name, parameter in model.named_parameters()
         if "experts" in name.split(".") or (parameter.dim() == 3 and len(parameter) == count)
     )
     return routed * (count - used) // count if count > 1 and routed else None
 
 
-def _modality(model: nn.Module, config: Any) -> str | None:
+def _modality(model: nn.Module, config: PretrainedConfig | None) -> str | None:
     if config is None:
         return None
     parts = [name for name in config.sub_configs if getattr(config, name, None) is not None]
@@ -169,7 +193,8 @@ def _modality(model: nn.Module, config: Any) -> str | None:
     return "audio" if main in ("input_values", "input_features") else "text"
 
 
-def _setting(config: Any, name: str) -> int | None:
+def _setting(config: PretrainedConfig, name: str) -> int | None:
+    """Return a config's setting if it is a positive integer."""
     try:
         value = getattr(config, name, None)
     except Exception:  # a config whose layers differ refuses to give one value for all
@@ -177,7 +202,7 @@ def _setting(config: Any, name: str) -> int | None:
     return value if isinstance(value, int) and value > 0 else None
 
 
-def _count(parameter: torch.Tensor) -> int:
-    """A 4-bit parameter packs two weights in a byte, and remembers its true shape."""
+def _count_weights(parameter: torch.Tensor) -> int:
+    """Return the number of weights in a parameter. A 4-bit one packs two in each byte."""
     packed = getattr(parameter, "quant_state", None)
     return int(torch.Size(packed.shape).numel()) if packed is not None else parameter.numel()

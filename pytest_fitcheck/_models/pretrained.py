@@ -1,4 +1,4 @@
-"""Loading a checkpoint's weights with ``from_pretrained``, as the dry run assumed them loaded."""
+"""Loading a checkpoint with ``from_pretrained``, using the memory that the dry run assumed."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import inspect
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import psutil
@@ -35,9 +34,10 @@ def load_pretrained(
     ``converts`` says that the weights are stored in another dtype. Raise ``OSError`` if there are
     no safetensors weights.
     """
-    cls: Any = type(outline)
+    cls: type[transformers.PreTrainedModel] = type(outline)
     path = Path(source).expanduser()
-    source = str(path.parent if path.is_file() else path) if path.exists() else source
+    if path.exists():
+        source = str(path.parent if path.is_file() else path)
     _require_safetensors(source, getattr(options["config"], "transformers_weights", None))
     if "use_kernels" in inspect.getsource(cls.from_pretrained) and not hub_kernels_asked_for():
         options["use_kernels"] = False
@@ -61,9 +61,10 @@ def hub_kernels_asked_for() -> bool:
 
 
 def _require_safetensors(source: str, named: str | None) -> None:
-    """Without such a file, transformers asks the Hub to open a pull request that converts one.
+    """Raise ``FileNotFoundError`` if the checkpoint has no safetensors weights.
 
-    See ``auto_conversion`` in its ``safetensors_conversion.py``.
+    Without them, transformers asks the Hub to open a pull request that converts the checkpoint. See
+    ``auto_conversion`` in its ``safetensors_conversion.py``.
     """
     if Path(source).exists():
         found = any(Path(source).glob("*.safetensors"))
@@ -89,19 +90,20 @@ def _require_ram(size: int) -> None:
         )
 
 
-def _nothing(*args: object) -> None:
-    """A mock would keep the model that it is given alive."""
+def _skip_warm_up(*args: object) -> None:
+    """Do nothing. Unlike a mock, this keeps no reference to the model that it is given."""
 
 
 @contextlib.contextmanager
 def _one_tensor_at_a_time(*, warms_up: bool) -> Iterator[None]:
-    """transformers 5.0 to 5.3 send dense tensors to the card ahead of the quantizer, in threads.
+    """Make transformers load tensors one at a time, and warm the allocator only if ``warms_up``.
 
-    A dense model is dry-run without the block that warms the allocator, so it loads without one.
+    transformers 5.0 to 5.3 send dense tensors to the card ahead of the quantizer, in threads. A
+    dense model is dry-run without the block that warms the allocator, so it loads without one.
     """
     name, before = "HF_DEACTIVATE_ASYNC_LOAD", os.environ.get("HF_DEACTIVATE_ASYNC_LOAD")
     no_warm_up = mock.patch.object(
-        transformers.modeling_utils, "caching_allocator_warmup", _nothing
+        transformers.modeling_utils, "caching_allocator_warmup", _skip_warm_up
     )
     os.environ[name] = "1"
     try:

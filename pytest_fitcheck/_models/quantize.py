@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 import transformers
@@ -15,8 +16,12 @@ from .context import BuildContext
 from .libraries import require
 from .precision import keep_in_fp32
 
+if TYPE_CHECKING:
+    from bitsandbytes.nn import Int8Params, Linear4bit, Linear8bitLt, Params4bit
 
-def quantization_config(workload: Workload) -> Any:
+
+def quantization_config(workload: Workload) -> transformers.BitsAndBytesConfig:
+    """Return the bitsandbytes settings, or raise ``Unsupported`` if a package is missing."""
     for package in ("bitsandbytes", "accelerate"):
         require(package, workload.precision)
     if workload.precision == "int8":
@@ -29,7 +34,13 @@ def quantization_config(workload: Workload) -> Any:
     )
 
 
-def quantize(model: Any, settings: Any, context: BuildContext, *, stored: bool = False) -> None:
+def quantize(
+    model: nn.Module,
+    settings: transformers.BitsAndBytesConfig,
+    context: BuildContext,
+    *,
+    stored: bool = False,
+) -> None:
     """Move ``model`` to the device, with its linear layers quantized on the way.
 
     This follows ``convert_and_load_state_dict_in_model`` in transformers: one block the size of
@@ -57,7 +68,7 @@ def quantize(model: Any, settings: Any, context: BuildContext, *, stored: bool =
         path, _, leaf = name.rpartition(".")
         owner, weight = model.get_submodule(path), dense.pop(name)
         if name in quantized:
-            owner.weight = _pack(owner, weight.data, path in transposed, context, stored)
+            owner.weight = _quantize_weight(owner, weight.data, path in transposed, context, stored)
             continue
         if weight not in moved:
             moved[weight] = nn.Parameter(context.fetch(weight.data), weight.requires_grad)
@@ -68,8 +79,10 @@ def quantize(model: Any, settings: Any, context: BuildContext, *, stored: bool =
     finish()
 
 
-def _replace_layers(model: Any, settings: Any) -> Any:
-    """Swap in empty bitsandbytes layers, and return what is to be called once they are filled."""
+def _replace_layers(
+    model: nn.Module, settings: transformers.BitsAndBytesConfig
+) -> Callable[[], object]:
+    """Swap in empty bitsandbytes layers, and return a function to call once they are filled."""
     if isinstance(model, transformers.PreTrainedModel):
         quantizer = transformers.quantizers.AutoHfQuantizer.from_config(
             settings, pre_quantized=False
@@ -87,10 +100,17 @@ def _replace_layers(model: Any, settings: Any) -> Any:
     return lambda: setattr(model, flag, True)
 
 
-def _pack(
-    layer: Any, weight: torch.Tensor, transposed: bool, context: BuildContext, stored: bool
-) -> Any:
-    """As ``Bnb4bitQuantize`` and ``Bnb8bitQuantize`` in transformers do it."""
+def _quantize_weight(
+    layer: Linear4bit | Linear8bitLt,
+    weight: torch.Tensor,
+    transposed: bool,
+    context: BuildContext,
+    stored: bool,
+) -> Params4bit | Int8Params:
+    """Return ``weight`` quantized for ``layer``, on the device.
+
+    This follows ``Bnb4bitQuantize`` and ``Bnb8bitQuantize`` in transformers.
+    """
     bnb = require("bitsandbytes", "quantization")
     values = context.fetch_uncounted(weight) if stored else context.fetch(weight)
     matrix = (values.T if transposed else values).contiguous()

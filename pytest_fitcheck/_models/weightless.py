@@ -1,4 +1,4 @@
-"""``from_pretrained`` for a simulation: it reads the config and fetches no weights."""
+"""A ``from_pretrained`` for simulations, which reads the config and fetches no weights."""
 
 from __future__ import annotations
 
@@ -21,7 +21,9 @@ from .quantize import quantize
 def loading_no_weights(context: BuildContext) -> contextlib.AbstractContextManager[object]:
     """Replace ``from_pretrained`` with one that builds the model's outline on ``context``."""
 
-    def from_pretrained(cls: Any, source: Any, *args: Any, **options: Any) -> nn.Module:
+    def from_pretrained(
+        cls: type[transformers.PreTrainedModel], /, source: object, *args: object, **options: Any
+    ) -> nn.Module:
         config = copy.deepcopy(options.pop("config", None)) or load_config(str(source))
         if cls.config_class is not None and not isinstance(config, cls.config_class):
             config = cls.config_class.from_pretrained(source)
@@ -32,8 +34,10 @@ def loading_no_weights(context: BuildContext) -> contextlib.AbstractContextManag
             raise Undecidable("only bitsandbytes quantization is modelled")
         dtype = options.pop("dtype", None) or options.pop("torch_dtype", None)
         if dtype in (None, "auto"):
-            older = dtype is None and not settings and transformers.__version__.startswith("4.")
-            dtype = torch.float32 if older else config.dtype or torch.float32
+            if dtype is None and not settings and transformers.__version__.startswith("4."):
+                dtype = torch.float32  # transformers 4 ignores the stored dtype unless asked
+            else:
+                dtype = config.dtype or torch.float32
         attention = options.pop("attn_implementation", None)
         for name, value in options.items():
             if hasattr(config, name):

@@ -1,9 +1,9 @@
-"""A batch of random inputs in the shapes that a model takes."""
+"""Making a batch of random inputs in the shapes that a model takes."""
 
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -15,7 +15,10 @@ from .._core.workload import Workload, training
 from .._models.config import text_config
 from .._models.model_profile import config_of, unwrapped
 from .._models.precision import weight_dtype
-from .pictures import add_picture
+from .images import add_image
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 _AUDIO_SAMPLES = 16_000 * 10  # ten seconds at the usual rate
 _IMAGE_SIDE = 224
@@ -23,7 +26,7 @@ _PER_SEQUENCE_TASKS = ("sequence-classification", "image-classification", "audio
 
 
 class InputSpec:
-    """What is needed to make inputs for a model, without keeping the model alive."""
+    """Hold what is needed to make inputs for a model, without keeping the model alive."""
 
     def __init__(self, model: nn.Module) -> None:
         inner = unwrapped(model)
@@ -37,7 +40,8 @@ class InputSpec:
 def _shifts_labels(model: nn.Module) -> bool:
     """Return false for a decoder, such as BART's, that takes its labels shifted already.
 
-    transformers has no setting that says so, but only those make their own loss with no shift.
+    transformers has no setting for this, so read it from ``forward``: only those decoders call
+    ``CrossEntropyLoss`` themselves and mention no shift.
     """
     code = getattr(inspect.unwrap(type(model).forward), "__code__", None)
     if code is None or not type(model).__module__.startswith("transformers."):
@@ -47,7 +51,11 @@ def _shifts_labels(model: nn.Module) -> bool:
 
 
 def make_batch(workload: Workload, spec: InputSpec | None, device: torch.device) -> Any:
-    """One micro-batch for a workload whose defaults are filled in."""
+    """Return one micro-batch on ``device``, from the workload's ``inputs`` function or at random.
+
+    The workload's defaults must be filled in. Raise ``InvalidInput`` or ``Undecidable`` if there is
+    no such function and the model's inputs are not known.
+    """
     if workload.inputs:
         batch = workload.inputs(workload, device)
         if batch is None:
@@ -62,27 +70,32 @@ def make_batch(workload: Workload, spec: InputSpec | None, device: torch.device)
             f"there is no telling what {spec.name} takes; add inputs=, a function "
             "(workload, device) -> dict"
         )
-    maker = _Maker(workload, spec, device)
+    maker = _BatchMaker(workload, spec, device)
     batch = maker.inputs()
     return batch | maker.targets(batch)
 
 
-def _to_device(batch: Any, device: torch.device) -> Any:
+def _to_device(batch: object, device: torch.device) -> object:
     if hasattr(batch, "data") and isinstance(batch.data, dict):  # a tokenizer's BatchEncoding
         batch = batch.data
     return compat.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch)
 
 
-class _Maker:
+class _BatchMaker:
+    """Make random inputs and labels for a transformers model, sized by its config."""
+
     def __init__(self, workload: Workload, spec: InputSpec, device: torch.device) -> None:
         self._workload, self._spec, self._device = workload, spec, device
-        self._config = spec.config
+        self._config: PretrainedConfig = spec.config
         self._rows, self._length = workload.batch_size, workload.seq_len or 1
 
     def inputs(self) -> dict[str, torch.Tensor]:
+        """Return the images, audio or token ids that the model reads."""
         main, config = self._spec.main, self._config
-        pictorial = self._workload.task == "image-classification"
-        if main == "pixel_values" or (pictorial and "input_ids" not in self._spec.arguments):
+        classifies_images = self._workload.task == "image-classification"
+        if main == "pixel_values" or (
+            classifies_images and "input_ids" not in self._spec.arguments
+        ):
             return {main if main in self._spec.arguments else "pixel_values": self._images(config)}
         if main in ("input_values", "input_features"):
             return {main: self._audio(config)}
@@ -93,11 +106,11 @@ class _Maker:
             batch["attention_mask"] = torch.ones_like(batch["input_ids"])
         vision = getattr(config, "vision_config", None)
         if vision is not None and "pixel_values" in self._spec.arguments:
-            batch |= add_picture(config, self._spec.arguments, batch["input_ids"], self._noise)
+            batch |= add_image(config, self._spec.arguments, batch["input_ids"], self._noise)
         return batch
 
     def targets(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Labels for training, or the decoder's input where labels would have supplied it."""
+        """Return labels for training, or the decoder's input where no labels supply it."""
         task, arguments = self._workload.task, self._spec.arguments
         has_decoder = getattr(self._config, "is_encoder_decoder", False)
         if not training(self._workload) or task in ("feature-extraction", None):
@@ -110,41 +123,42 @@ class _Maker:
             return {name: self._integers(0, self._length, self._rows) for name in ends}
         labels = getattr(self._config, "num_labels", 2)
         if task in _PER_SEQUENCE_TASKS:
-            return {
-                "labels": self._integers(0, labels, self._rows) if labels > 1 else self._noise()
-            }
+            if labels > 1:
+                return {"labels": self._integers(0, labels, self._rows)}
+            return {"labels": self._noise()}  # a single label means regression
         if task == "token-classification":
             return {"labels": self._integers(0, labels, self._rows, self._length)}
-        own = not has_decoder and "input_ids" in batch
-        return {"labels": batch["input_ids"] if own else self._tokens(self._length)}
+        if not has_decoder and "input_ids" in batch:
+            return {"labels": batch["input_ids"]}
+        return {"labels": self._tokens(self._length)}
 
     def _tokens(self, length: int) -> torch.Tensor:
-        """Ids from the middle of the vocabulary, away from the special ones at both ends."""
+        """Return ids from the middle of the vocabulary, away from the special ones at its ends."""
         settings = text_config(self._config)
         sizes = [getattr(settings, name, None) for name in ("vocab_size", "src_vocab_size")]
         size = min(filter(None, sizes), default=100)
         ids = self._integers(size // 4, max(size // 2, size // 4 + 1), self._rows, length)
         end = getattr(settings, "eos_token_id", None)
         if self._workload.task == "sequence-classification" and isinstance(end, int) and end < size:
-            ids[:, -1] = end  # BART and T5 classify from it
+            ids[:, -1] = end  # BART and T5 classify from the end token
         return ids
 
-    def _images(self, config: Any) -> torch.Tensor:
+    def _images(self, config: PretrainedConfig) -> torch.Tensor:
         config = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
         side = getattr(config, "image_size", None) or _IMAGE_SIDE
         shape = tuple(side)[-2:] if isinstance(side, list | tuple) else (side, side)
         frames = [config.num_frames] if self._is_video(config) else []
         return self._noise(*frames, getattr(config, "num_channels", 3), *shape)
 
-    def _is_video(self, config: Any) -> bool:
+    def _is_video(self, config: PretrainedConfig) -> bool:
         return hasattr(config, "num_frames") and self._workload.task != "image-classification"
 
-    def _audio(self, config: Any) -> torch.Tensor:
+    def _audio(self, config: PretrainedConfig) -> torch.Tensor:
         bins = getattr(config, "num_mel_bins", None)
         if self._spec.main == "input_values":
             return self._noise(config.max_length, bins) if bins else self._noise(_AUDIO_SAMPLES)
         if bins and hasattr(config, "max_source_positions"):
-            return self._noise(bins, 2 * config.max_source_positions)  # its stem halves the length
+            return self._noise(bins, 2 * config.max_source_positions)  # convolutions halve it
         widths = ("input_feat_per_channel", "feature_projection_input_dim", "num_mel_bins")
         inner = getattr(config, "encoder_config", config)
         width = next(filter(None, (getattr(inner, name, None) for name in widths)), 80)
@@ -154,6 +168,7 @@ class _Maker:
         return torch.randint(low, high, shape, device=self._device)
 
     def _noise(self, *shape: int) -> torch.Tensor:
+        """Return a random tensor of ``shape`` for each row, in the dtype of the weights."""
         # peft's preparation for training widens every weight that is not quantized.
         widened = training(self._workload) and self._workload.precision in QUANTIZED
         dtype = torch.float32 if widened else weight_dtype(self._workload)

@@ -1,4 +1,4 @@
-"""The work of a dry run: the default step of each mode, or the user's own."""
+"""Running a dry run's steps: the default one of each mode, or the user's own."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import gc
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -19,12 +19,20 @@ from .._models.libraries import require
 from .._models.model_profile import unwrapped
 from .inputs import InputSpec
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 _LEARNING_RATE = 1e-4
 
-Generate = Callable[[nn.Module, Any, int], Any]
+Generate = Callable[[nn.Module, Any, int], object]
+"""Takes a model, the user's batch and the number of new tokens, as ``generate`` does."""
 
 
 def make_optimizer(name: str, model: nn.Module, **options: Any) -> torch.optim.Optimizer:
+    """Return the optimizer ``name`` over the model's trainable parameters.
+
+    Raise ``InvalidInput`` if there are none.
+    """
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
         raise InvalidInput(
@@ -47,32 +55,37 @@ def make_optimizer(name: str, model: nn.Module, **options: Any) -> torch.optim.O
     return classes[name](groups, **options)
 
 
-def generate(model: Any, batch: Any, new_tokens: int, **options: Any) -> Any:
-    """Greedy decoding that no end token cuts short."""
-    model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+def generate(
+    model: PreTrainedModel, batch: Mapping[str, object], new_tokens: int, **options: object
+) -> object:
+    """Decode ``new_tokens`` tokens greedily, without stopping at an end token."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        model = model.module
+    inner: PreTrainedModel = unwrapped(model)
     options |= {"do_sample": False, "num_beams": 1, "eos_token_id": None}
-    if "return_timestamps" in inspect.signature(unwrapped(model).generate).parameters:
+    if "return_timestamps" in inspect.signature(inner.generate).parameters:
         # Whisper's own method starts over at each timestamp that random weights happen to give.
-        return GenerationMixin.generate(
-            unwrapped(model), **batch, max_new_tokens=new_tokens, **options
-        )
+        return GenerationMixin.generate(inner, **batch, max_new_tokens=new_tokens, **options)
     return model.generate(**batch, max_new_tokens=new_tokens, **options)
 
 
 def run_steps(
     model: nn.Module,
     workload: Workload,
-    batch: Any,
+    batch: object,
     *,
     before_last: Callable[[], None],
     generator: Generate = generate,
 ) -> None:
-    """Training takes two steps, because optimizer state appears in the first."""
-    _keep_every_layer(model)
+    """Run the workload's steps, and call ``before_last`` just before the last one.
+
+    Training takes two steps, because the optimizer's state exists only after the first.
+    """
+    _disable_layer_drop(model)
     optimizer = make_optimizer(workload.optimizer, model) if training(workload) else None
-    for last in (False, True) if optimizer else (True,):
+    for steps_left in range(2 if optimizer else 1, 0, -1):
         gc.collect(0)
-        if last:
+        if steps_left == 1:
             before_last()
         if workload.step:
             _custom_step(model, workload, batch, optimizer)
@@ -90,21 +103,31 @@ def gradients_of(model: nn.Module, workload: Workload, batch: object) -> torch.T
     """Return one step's gradients as a single vector, and leave the weights as they are."""
     model.zero_grad()
     optimizer = make_optimizer("sgd", model)
-    with _without(optimizer, "step", "zero_grad"):
-        (_custom_step if workload.step else _training_step)(model, workload, batch, optimizer)
-    learning = (parameter for parameter in model.parameters() if parameter.requires_grad)
-    parts = (torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in learning)
+    with _disabled(optimizer, "step", "zero_grad"):
+        if workload.step:
+            _custom_step(model, workload, batch, optimizer)
+        else:
+            _training_step(model, workload, batch, optimizer)
+    trainable = (parameter for parameter in model.parameters() if parameter.requires_grad)
+    parts = (torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in trainable)
     return torch.cat([part.flatten() for part in parts]).detach().float()
 
 
-def forward(model: nn.Module, batch: Any, **options: Any) -> Any:
+def forward(model: nn.Module, batch: object, **options: object) -> object:
+    """Call the model with a batch: a mapping as keywords, and a tuple or list as arguments."""
     if isinstance(batch, Mapping):
         return model(**{**options, **batch})
-    return model(*batch, **options) if isinstance(batch, tuple | list) else model(batch, **options)
+    if isinstance(batch, tuple | list):
+        return model(*batch, **options)
+    return model(batch, **options)
 
 
-def loss_of(output: Any) -> torch.Tensor:
-    """The output's own loss, or else the mean square of its first differentiable tensor."""
+def loss_of(output: object) -> torch.Tensor:
+    """Return the output's own loss, or else the sum of its differentiable scalars.
+
+    With neither, return the mean square of its first differentiable tensor. Raise ``InvalidInput``
+    if nothing in it has a gradient.
+    """
     own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     leaves = compat.tree_leaves(output if own is None else own)
     found = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
@@ -113,38 +136,45 @@ def loss_of(output: Any) -> torch.Tensor:
     terms = found if own is not None else [term for term in found if term.dim() == 0]
     if not terms:
         return found[0].float().square().mean()
-    return sum((term.mean() for term in terms[1:]), terms[0].mean() if terms[0].dim() else terms[0])
+    first = terms[0].mean() if terms[0].dim() else terms[0]
+    return sum((term.mean() for term in terms[1:]), first)
 
 
-def _training_step(model: nn.Module, workload: Workload, batch: Any, optimizer: Any) -> None:
+def _training_step(
+    model: nn.Module, workload: Workload, batch: object, optimizer: torch.optim.Optimizer
+) -> None:
     spec = InputSpec(model)
     caches = spec.config is not None and spec.arguments & {"use_cache", "cache", "past_key_values"}
+    options = {"use_cache": False} if caches else {}
     optimizer.zero_grad()
     for _ in range(_micro_batches(workload)):
-        output = forward(model, batch, **({"use_cache": False} if caches else {}))
+        output = forward(model, batch, **options)
         loss_of(output).backward()
     optimizer.step()
 
 
-def _custom_step(model: nn.Module, workload: Workload, batch: Any, optimizer: Any) -> None:
+def _custom_step(
+    model: nn.Module, workload: Workload, batch: object, optimizer: torch.optim.Optimizer | None
+) -> None:
     assert workload.step is not None
     if optimizer and _micro_batches(workload) > 1:
         # The test will hold one micro-batch's gradients through the next one's forward pass.
-        with _without(optimizer, "step", "zero_grad"):
+        with _disabled(optimizer, "step", "zero_grad"):
             workload.step(model, batch, optimizer)
-        with _without(optimizer, "zero_grad"):
+        with _disabled(optimizer, "zero_grad"):
             workload.step(model, batch, optimizer)
     else:
         workload.step(model, batch, optimizer)
 
 
 def _micro_batches(workload: Workload) -> int:
-    """Every micro-batch after the first takes the same memory as the second."""
+    """Return how many micro-batches to run. Those after the second add no memory."""
     return min(workload.grad_accum, 2)
 
 
 @contextlib.contextmanager
-def _without(optimizer: Any, *methods: str) -> Iterator[None]:
+def _disabled(optimizer: torch.optim.Optimizer, *methods: str) -> Iterator[None]:
+    """Make the optimizer's ``methods`` do nothing inside the context."""
     for name in methods:
         setattr(optimizer, name, lambda *args, **kwargs: None)
     try:
@@ -154,8 +184,8 @@ def _without(optimizer: Any, *methods: str) -> Iterator[None]:
             vars(optimizer).pop(name, None)
 
 
-def _keep_every_layer(model: nn.Module) -> None:
-    """LayerDrop skips layers at random, but sooner or later a test runs them all."""
+def _disable_layer_drop(model: nn.Module) -> None:
+    """Turn off LayerDrop. It skips layers at random, but sooner or later a test runs them all."""
     for module in model.modules():
         for owner in (module, getattr(module, "config", None)):
             if owner is not None and vars(owner).get("layerdrop"):

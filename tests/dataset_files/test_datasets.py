@@ -88,6 +88,59 @@ def test_every_way_of_saving_gives_the_same_profile(profile, name):
             assert_is_rows(profile(name, text.replace("\n", ending).encode(encoding)), file_format)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_an_accent_late_in_a_large_file_decides_the_encoding(profile, encoding):
+    plain = ("a" * 999 + "\n") * 3000
+    found = profile("a.txt", (plain + "café" * 400).encode(encoding))
+    assert found.samples == 3001
+    assert found.max_tokens == 500  # "café" is 5 bytes of UTF-8
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("name", ["lines.jsonl", "array.json", "commas.csv"])
+def test_a_final_ctrl_z_is_no_record(profile, name, encoding):
+    file_format, text = FILES[name]
+    assert_is_rows(profile(name, (text + "\x1a").encode(encoding)), file_format)
+
+
+@pytest.mark.parametrize("shape", ["[%s, %s]", "%s\n%s\n"], ids=["array", "lines"])
+def test_nan_is_an_empty_text(profile, shape):
+    found = profile("a.json", shape % ('{"text": "abcd"}', '{"text": NaN}'))
+    assert found.samples == 2
+    assert found.empty == 1
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        pytest.param('[{"text": "abcd\tefg"}, {"text": "a"}]', id="raw tab in an array"),
+        pytest.param('{"text": "abcd\tefg"}\n{"text": "a"}\n', id="raw tab in a line"),
+        pytest.param('[{"text": "abcd efg"}, {"text": "a"},]', id="trailing comma in an array"),
+        pytest.param('{"data": [{"text": "abcd efg"}, {"text": "a"}],}', id="and in its wrapper"),
+        pytest.param('{"text": "abcd efg"},\n{"text": "a"},\n', id="commas between records"),
+    ],
+)
+def test_loosely_written_json_is_read(profile, content):
+    found = profile("a.json", content)
+    assert found.samples == 2
+    assert found.max_tokens == 2
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        pytest.param("text\nabcd efg\nabcd\n", id="one column"),
+        pytest.param("text\nab; defg\nab; d\n", id="one column with semicolons in it"),
+        pytest.param("Our data, March\n\nid;text\n1;abcd efg\n2;abcd\n", id="title with a comma"),
+        pytest.param("Reviews\nExported in March\nid,text\n1,abcd efg\n2,abcd\n", id="two titles"),
+    ],
+)
+def test_a_table_whose_first_line_does_not_show_the_delimiter(profile, content):
+    found = profile("a.csv", content)
+    assert found.samples == 2
+    assert found.max_tokens == 2
+
+
 def test_json_may_be_cut_anywhere_between_reads(profile, monkeypatch):
     for chunk in range(1, 40):
         monkeypatch.setattr(json_files, "_CHUNK", chunk)
@@ -132,13 +185,18 @@ def test_record_formats(profile, record, expected, tokens):
         files["a.csv"] = table([record])
     for name, text in files.items():
         found = profile(name, text)
-        assert (found.samples, found.format, found.max_tokens) == (1, expected, tokens), name
+        assert found.samples == 1, name
+        assert found.format == expected, name
+        assert found.max_tokens == tokens, name
 
 
 def test_plain_text_has_a_sample_per_line(profile):
     found = profile("a.txt", "\n\n".join("abcd" * size for size in range(1, 101)))
-    assert (found.samples, found.file_format) == (100, "text")
-    assert (found.avg_tokens, found.p95_tokens, found.max_tokens) == (50.5, 95, 100)
+    assert found.samples == 100
+    assert found.file_format == "text"
+    assert found.avg_tokens == 50.5
+    assert found.p95_tokens == 95
+    assert found.max_tokens == 100
 
 
 def test_a_trailing_delimiter_adds_no_field(profile):
@@ -209,7 +267,8 @@ def test_the_chat_template_counts_and_nothing_is_truncated(profile):
     expected = len(tokenizer.apply_chat_template(TURNS, return_dict=True)["input_ids"])
     for source in (CHAT_MODEL, tokenizer):
         found = profile("a.jsonl", jsonl({"conversations": SHARED}), tokenizer=source)
-        assert (found.max_tokens, found.estimated) == (expected, False)
+        assert found.max_tokens == expected
+        assert not found.estimated
         assert found.token_source == f"tokenizer of {CHAT_MODEL}, with its chat template"
     tokenizer.chat_template = "{{ raise_exception('roles must alternate') }}"
     with pytest.raises(InvalidInput, match=r"line 1: .*roles must alternate"):
@@ -244,4 +303,5 @@ def test_one_line_with_a_list_is_one_record(profile):
     found = profile(
         "a.jsonl", json.dumps({"body": "word " * 400, "tags": ["a", "b"]}), text_field="body"
     )
-    assert (found.samples, found.max_tokens) == (1, 500)
+    assert found.samples == 1
+    assert found.max_tokens == 500

@@ -154,9 +154,10 @@ def test_a_load_takes_one_tensor_at_a_time_and_no_hub_kernels_unless_asked(
     tmp_path, monkeypatch, asked
 ):
     CONFIGS["llama"]().save_pretrained(tmp_path)
-    monkeypatch.setenv("USE_HUB_KERNELS", asked) if asked else monkeypatch.delenv(
-        "USE_HUB_KERNELS", False
-    )
+    if asked:
+        monkeypatch.setenv("USE_HUB_KERNELS", asked)
+    else:
+        monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
     cls, seen = transformers.LlamaForCausalLM, {}
     original = cls.from_pretrained
 

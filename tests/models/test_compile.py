@@ -97,7 +97,8 @@ def test_a_break_is_noted_or_invalid_but_never_a_skip():
     assert f"graph break at {place_of(Branches)}: Data-dependent" in " ".join(noted.notes)
     whole = workload.replace(compile="fullgraph")
     refused = check(whole.replace(heal=True), target="t4")
-    assert (refused.verdict, place_of(Branches) in refused.reason) == ("invalid", True)
+    assert refused.verdict == "invalid"
+    assert place_of(Branches) in refused.reason
     assert check(whole.replace(heal=["compile"]), target="t4").changes == {"compile": False}
 
 
@@ -125,16 +126,20 @@ def test_a_packed_row_is_judged_up_to_the_token_budget():
 def test_a_compiled_model_is_not_compiled_again():
     workload = Workload(precompiled, inputs=tokens, compile=True, device="cpu")
     assert type(load(workload)._orig_mod) is nn.Sequential
-    assert "the step ran no compiled code" not in simulate(workload).notes
+    result = simulate(workload)
+    assert result.outcome == "ok", result.message
+    assert "the step ran no compiled code" not in result.notes
 
 
 def test_a_real_run_compiles_and_reports_each_term_of_the_loss():
     result = measure(Workload(terms, inputs=nested, mode="train", compile="fullgraph"))
-    assert (result.outcome, result.notes) == ("ok", ("loss terms: fit=1, size=2",)), result.message
+    assert result.outcome == "ok", result.message
+    assert result.notes == ("loss terms: fit=1, size=2",)
 
 
 def test_a_machine_with_no_compiler_is_unsupported(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("torch._inductor.config.cpp.cxx", (None, "no-such-compiler"))
     result = measure(Workload(plain, inputs=tokens, compile=True))
-    assert (result.outcome, result.fix) == ("unsupported", {"compile": False}), result.message
+    assert result.outcome == "unsupported", result.message
+    assert result.fix == {"compile": False}

@@ -70,8 +70,11 @@ def test_each_fault_is_unknown_with_its_own_message(hub, tmp_path):
         "silent-too": "did not answer in time",
     }.items():
         decision = decide(name)
-        assert (decision.verdict, words in decision.reason) == ("unknown", True), decision.reason
-    assert [hub.asked.count(name) for name in ("busy", "silent", "silent-too")] == [1, 1, 0]
+        assert decision.verdict == "unknown", decision.reason
+        assert words in decision.reason
+    assert hub.asked.count("busy") == 1
+    assert hub.asked.count("silent") == 1
+    assert "silent-too" not in hub.asked
     assert decide("good").verdict == "fits"
 
 

@@ -22,7 +22,8 @@ def test_a_simulated_rank_matches_two_real_ones(parallel, fields):
     simulated, real = (
         check(two_ranks(parallel, **fields), probe=how) for how in ("simulate", "real")
     )
-    assert (real.verdict, real.source) == ("fits", "measured"), real.reason
+    assert real.verdict == "fits", real.reason
+    assert real.source == "measured"
     assert simulated.peak_allocated_bytes == pytest.approx(real.peak_allocated_bytes, rel=0.05)
 
 

@@ -1,22 +1,28 @@
-"""One image for each prompt of a vision-language model."""
+"""Adding one image to each prompt of a vision-language model."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 _GRID_SIDE = 16  # patches, for models that take any size: 224 pixels at the usual patch size
 
 
-def add_picture(
-    config: Any, arguments: Collection[str], ids: torch.Tensor, noise: Callable[..., torch.Tensor]
+def add_image(
+    config: PretrainedConfig,
+    arguments: Collection[str],
+    ids: torch.Tensor,
+    noise: Callable[..., torch.Tensor],
 ) -> dict[str, torch.Tensor]:
-    """Image inputs, with their placeholder tokens written into ``ids``.
+    """Return the inputs for one image per row, and write its placeholder tokens into ``ids``.
 
-    It is empty if the config does not say how many tokens an image takes, or if the prompt has
-    no room for them. The model then runs on text alone.
+    The result is empty if the config does not say how many tokens an image takes, or if the prompt
+    has no room for them. The model then runs on text alone.
     """
     vision, rows = config.vision_config, len(ids)
     token = getattr(config, "image_token_id", None) or getattr(config, "image_token_index", None)
@@ -31,15 +37,17 @@ def add_picture(
     if start := getattr(config, "vision_start_token_id", None):
         ids[:, 0] = start
     width = channels * getattr(vision, "temporal_patch_size", 1) * vision.patch_size**2
-    kinds = {"mm_token_type_ids": (ids == token).long()} if "mm_token_type_ids" in arguments else {}
+    token_types = {}
+    if "mm_token_type_ids" in arguments:
+        token_types["mm_token_type_ids"] = (ids == token).long()
     return {
         "pixel_values": noise(_GRID_SIDE**2, width).flatten(0, 1),
         "image_grid_thw": torch.tensor([[1, _GRID_SIDE, _GRID_SIDE]] * rows, device=ids.device),
-        **kinds,
+        **token_types,
     }
 
 
-def _tokens_per_image(config: Any, arguments: Collection[str]) -> int | None:
+def _tokens_per_image(config: PretrainedConfig, arguments: Collection[str]) -> int | None:
     vision = config.vision_config
     side, patch = getattr(vision, "image_size", None), getattr(vision, "patch_size", None)
     if not isinstance(patch, int):
