@@ -188,5 +188,5 @@ def _disable_layer_drop(model: nn.Module) -> None:
     """Turn off LayerDrop. It skips layers at random, but sooner or later a test runs them all."""
     for module in model.modules():
         for owner in (module, getattr(module, "config", None)):
-            if owner is not None and vars(owner).get("layerdrop"):
-                owner.layerdrop = 0.0
+            if getattr(owner, "__dict__", {}).get("layerdrop"):  # a config may be a plain dict
+                vars(owner)["layerdrop"] = 0.0

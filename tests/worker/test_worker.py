@@ -111,3 +111,15 @@ def test_it(): pass
     assert (
         "stopped before it used up the 256.0 MiB of free RAM" in run(source=source).case["reason"]
     )
+
+
+def test_the_log_follows_a_dry_run(pytester, tiny):
+    pytester.makepyfile(f"import pytest\n@pytest.mark.fits({tiny!r})\ndef test_it(): pass")
+    logs = []
+    for _ in range(2):
+        pytester.runpytest_subprocess("--fitcheck", "--log-file=log", "--log-file-level=DEBUG")
+        logs.append((pytester.path / "log").read_text())
+    for words in ("cache miss", "started", "is asked: Simulate"):
+        assert words in logs[0]
+        assert words not in logs[1]
+    assert all(f'attempt on cpu with model="{tiny}": ok, needs' in log for log in logs)
