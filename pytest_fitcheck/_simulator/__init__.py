@@ -1,1 +1,1 @@
-"""Running real model code on the meta device as another device would run it."""
+"""Run real model code on the meta device, allocating as the target device would."""

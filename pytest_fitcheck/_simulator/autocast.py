@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 from unittest import mock
 
 import torch
@@ -36,11 +35,16 @@ _FP32_RESULT = frozenset(
 
 
 class _Autocast:
+    """The autocast policies of one device type, and its cache of cast weights."""
+
     def __init__(self, device_type: str) -> None:
         self.device_type = device_type
         self.weights: dict[torch.Tensor, torch.Tensor] = {}
 
-    def run(self, operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(
+        self, operator: compat.Operator, keys: compat.DispatchKeys, *args: object, **kwargs: object
+    ) -> object:
+        """Cast the arguments as the operator's policy says, and call the operator."""
         name = operator.name().removeprefix("aten::").partition(".")[0]
         eligible = [tensor for tensor in tensors_in(args) if _eligible(tensor)]
         with compat.key_excluded(compat.AUTOCAST_KEY):
@@ -62,7 +66,10 @@ class _Autocast:
             return operator(*map_tensors(cast, args[::-1])[::-1], **map_tensors(cast, kwargs))
 
     def _cast(self, dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
-        """``cached_cast``: a trainable fp32 weight is cast once, and kept until autocast ends."""
+        """Return the tensor in ``dtype``, as ``cached_cast`` does.
+
+        A trainable fp32 weight is cast once, and the copy is kept until autocast ends.
+        """
         if not _eligible(tensor) or tensor.dtype == dtype:
             return tensor
         weight = tensor.dtype == torch.float32 and tensor.requires_grad and tensor.is_leaf
@@ -79,26 +86,26 @@ def _eligible(tensor: torch.Tensor) -> bool:
 
 @contextlib.contextmanager
 def device_autocast(tracer: Tracer) -> Iterator[None]:
-    """Make ``torch.autocast`` act on meta tensors, under the device's name or under "meta"."""
-    own = "cpu" if tracer.on_cpu else "cuda"
-    state = _Autocast(own)
-    names = {"meta", tracer.hardware.torch_device.partition(":")[0]}
-    enable, clear, start = (
-        torch.set_autocast_enabled,
-        torch.clear_autocast_cache,
-        torch.autocast.__init__,
-    )
+    """Make ``torch.autocast`` act on meta tensors, given the target's device type or "meta"."""
+    policy_device = "cpu" if tracer.on_cpu else "cuda"
+    state = _Autocast(policy_device)
+    aliases = {"meta", tracer.hardware.torch_device.partition(":")[0]}
+    enable: Callable[..., None] = torch.set_autocast_enabled
+    original_init: Callable[..., None] = torch.autocast.__init__
+    clear = torch.clear_autocast_cache
 
-    def renamed(function: Any) -> Any:
-        return lambda *args: function(*(own if arg in names else arg for arg in args))
+    def redirected(function: Callable[..., object]) -> Callable[..., object]:
+        return lambda *args: function(*(policy_device if arg in aliases else arg for arg in args))
 
-    @functools.wraps(start)  # dynamo reads the signature
-    def initialise(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
-        start(self, own if device_type in names else device_type, *args, **kwargs)
+    @functools.wraps(original_init)  # dynamo reads the signature
+    def initialise(self: torch.autocast, device_type: str, *args: object, **kwargs: object) -> None:
+        original_init(
+            self, policy_device if device_type in aliases else device_type, *args, **kwargs
+        )
 
-    def set_enabled(*args: Any) -> None:
+    def set_enabled(*args: object) -> None:
         enable(*args)
-        compat.set_key(compat.AUTOCAST_KEY, torch.is_autocast_enabled(own))
+        compat.set_key(compat.AUTOCAST_KEY, torch.is_autocast_enabled(policy_device))
 
     def clear_cache() -> None:
         clear()
@@ -108,12 +115,12 @@ def device_autocast(tracer: Tracer) -> Iterator[None]:
         (torch.autocast, "__init__", initialise),
         (torch, "set_autocast_enabled", set_enabled),
         (torch, "clear_autocast_cache", clear_cache),
-        (torch, "is_autocast_enabled", renamed(torch.is_autocast_enabled)),
-        (torch, "get_autocast_dtype", renamed(torch.get_autocast_dtype)),
-        (torch.amp, "is_autocast_available", renamed(torch.amp.is_autocast_available)),
+        (torch, "is_autocast_enabled", redirected(torch.is_autocast_enabled)),
+        (torch, "get_autocast_dtype", redirected(torch.get_autocast_dtype)),
+        (torch.amp, "is_autocast_available", redirected(torch.amp.is_autocast_available)),
         (torch.cuda.amp.common, "amp_definitely_not_available", lambda: tracer.on_cpu),
     ]
-    operators = compat.operators_with_kernel(f"Autocast{own.upper()}")
+    operators = compat.operators_with_kernel(f"Autocast{policy_device.upper()}")
     kernels = {operator: functools.partial(state.run, operator) for operator in operators}
     with contextlib.ExitStack() as stack:
         stack.enter_context(compat.kernels_at(compat.AUTOCAST_KEY, kernels))

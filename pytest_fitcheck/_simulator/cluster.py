@@ -1,4 +1,4 @@
-"""One rank of a cluster that is not there."""
+"""Simulate rank 0 of a distributed job, with no other process."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _MAX_RANKS = 65_536
 
 @contextlib.contextmanager
 def fake_group(workload: Workload) -> Iterator[None]:
-    """Rank 0 of torch's fake process group, whose collectives allocate but move nothing."""
+    """Join torch's fake process group as rank 0, if the workload is parallel.
+
+    Its collectives allocate but move nothing. Raise ``Undecidable`` for too many ranks.
+    """
     if not workload.parallel:
         yield
         return
@@ -38,7 +41,7 @@ def fake_group(workload: Workload) -> Iterator[None]:
 
 @contextlib.contextmanager
 def fake_cluster(workload: Workload) -> Iterator[None]:
-    """A ``fake_group`` whose ranks hold meta tensors."""
+    """Enter a ``fake_group``, and patch FSDP and DDP to accept meta tensors."""
     with contextlib.ExitStack() as stack:
         if workload.parallel:
             # FSDP and device meshes ask ``torch.<device type>`` for streams. The CPU's do nothing.
@@ -51,7 +54,10 @@ def fake_cluster(workload: Workload) -> Iterator[None]:
 
 
 def replicate_alone(model: nn.Module) -> nn.Module:
-    """The buckets are DDP's own. Reducing them allocates nothing, so it is left out."""
+    """Wrap the model in DDP, with a hook that skips the all-reduce.
+
+    DDP still allocates its buckets. Reducing them allocates nothing, and needs other ranks.
+    """
 
     def reduced(state, bucket):  # type: ignore[no-untyped-def] # DDP refuses postponed annotations
         future: torch.futures.Future[torch.Tensor] = torch.futures.Future()

@@ -1,10 +1,9 @@
-"""Building a model on a simulated device."""
+"""Build a model on a simulated device."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -19,7 +18,10 @@ from .tracer import Tracer
 
 
 class SimulatedBuildContext(BuildContext):
-    """Host tensors are meta tensors too, and moving one to the device only starts to count it."""
+    """Builds models and batches from meta tensors.
+
+    Host tensors are meta tensors too, so moving one to the device only starts to count it.
+    """
 
     engine = META
     tracker: Tracer
@@ -29,10 +31,12 @@ class SimulatedBuildContext(BuildContext):
         self.device = torch.device("meta")
 
     def staging(self) -> BuildContext:
-        return self if self.tracker.on_cpu else _Host(self.tracker)
+        """Return the context that holds a model until it is sharded."""
+        return self if self.tracker.on_cpu else _HostContext(self.tracker)
 
     @contextlib.contextmanager
     def sharding(self, model: nn.Module, unit_bytes: int) -> Iterator[None]:
+        """Count the shards once they are made, and one whole unit as a temporary."""
         with contextlib.nullcontext() if self.tracker.on_cpu else self.untracked():
             yield
         if not self.tracker.on_cpu:
@@ -44,26 +48,29 @@ class SimulatedBuildContext(BuildContext):
 
     @contextlib.contextmanager
     def host(self) -> Iterator[None]:
-        """A CPU is its own host, so what is built there counts at once."""
+        """Build tensors for the host, without loading weights. They count only on a CPU target."""
         counting = contextlib.nullcontext() if self.tracker.on_cpu else self.untracked()
         with counting, self.device, loading_no_weights(self):
             yield
 
     @contextlib.contextmanager
     def outline(self) -> Iterator[None]:
+        """Build a model on the meta device without counting its tensors."""
         with self.untracked(), self.device:
             yield
 
     def fetch(self, tensor: torch.Tensor, *, weight: bool = True) -> torch.Tensor:
+        """Count a tensor as moved to the device. A weight's values become unknown."""
         tensor = tensor.to(self.device)
         if weight:
             self.tracker.values.forget(compat.storage_id(tensor))
         return self._noted(tensor)
 
-    def fill(self, model: Any) -> None:
-        """An outline is all that a simulation needs."""
+    def fill(self, model: nn.Module) -> None:
+        """Do nothing, since a simulation needs no weight values."""
 
     def place(self, model: nn.Module) -> None:
+        """Count the model's tensors in the order in which ``Module.to`` moves them."""
         if not all(tensor.is_meta for tensor in tensors_in_move_order(model)):
             with self.untracked():
                 model.to(self.device)
@@ -72,12 +79,13 @@ class SimulatedBuildContext(BuildContext):
             self.fetch(tensor, weight=tensor not in buffers)
 
     def warm_up(self, size: int) -> None:
+        """Allocate and free the large block with which transformers warms up the allocator."""
         if self.hardware.kind in ("cuda", "rocm", "xpu"):
             self.tracker.free(self.tracker.scratch(size, WARMUP))
 
 
-class _Host(SimulatedBuildContext):
-    """The RAM beside a simulated card, where nothing counts."""
+class _HostContext(SimulatedBuildContext):
+    """Builds in the RAM beside a simulated card, where nothing is counted."""
 
     def _noted(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor

@@ -1,11 +1,10 @@
-"""Generating many tokens without tracing each of them."""
+"""Simulate a long generation without tracing every token."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import nn
@@ -18,14 +17,16 @@ _STAGES = 8
 _STEPS_PER_STAGE = 4
 
 
-def generate(tracer: Tracer, model: nn.Module, batch: Any, new_tokens: int) -> None:
+def generate(
+    tracer: Tracer, model: nn.Module, batch: Mapping[str, torch.Tensor], new_tokens: int
+) -> None:
     """Trace the first few tokens, and a few more at evenly spaced lengths up to the last.
 
     A decoding step depends only on the length of the cache. Each later stage reaches its length
     with a longer prompt, of whose forward pass only what stays alive is counted.
     """
-    decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    if new_tokens <= _TRACED_IN_FULL or not (decoder or "input_ids" in batch):
+    has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    if new_tokens <= _TRACED_IN_FULL or not (has_encoder or "input_ids" in batch):
         _decode(model, batch, new_tokens)
         return
     tracer.note(f"decoding is traced at {_STAGES + 1} lengths, so the reserved peak is approximate")
@@ -33,50 +34,64 @@ def generate(tracer: Tracer, model: nn.Module, batch: Any, new_tokens: int) -> N
     for stage in range(1, _STAGES + 1):
         done = new_tokens * stage // _STAGES - _STEPS_PER_STAGE
         with tracer.paused():
-            longer = _continued(batch, done, decoder)
+            longer = _continued(batch, done, has_encoder)
         _trace_after_prompt(tracer, model, longer)
 
 
-class _Overrun(Exception):
-    """The stopping test of a huge batch is too large to compute, and a guess may never end it."""
+class _TooManyTokens(Exception):
+    """Stops a generation that has gone past its number of tokens.
+
+    A huge batch's stopping test is too large to compute, and its guessed result may never be true.
+    """
 
 
 def _decode(
-    model: nn.Module, batch: Any, count: int, on_second: Callable[[], None] = lambda: None
+    model: nn.Module,
+    batch: Mapping[str, torch.Tensor],
+    count: int,
+    on_second_token: Callable[[], None] = lambda: None,
 ) -> None:
+    """Generate ``count`` tokens, calling ``on_second_token`` before the second is picked."""
     tokens = itertools.count(1)
 
-    def on_token(ids: Any, scores: Any) -> Any:
+    def on_token(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         number = next(tokens)
         if number > count:
-            raise _Overrun
+            raise _TooManyTokens
         if number == 2:
-            on_second()
+            on_second_token()
         return scores
 
-    with contextlib.suppress(_Overrun):
+    with contextlib.suppress(_TooManyTokens):
         steps.generate(model, batch, count, logits_processor=[on_token])
 
 
-def _trace_after_prompt(tracer: Tracer, model: nn.Module, batch: Any) -> None:
-    """Counting starts one token late, when the prompt's logits are gone and a window is trimmed."""
+def _trace_after_prompt(
+    tracer: Tracer, model: nn.Module, batch: Mapping[str, torch.Tensor]
+) -> None:
+    """Generate a few tokens, and count allocations from the second on.
+
+    By then the prompt's logits are freed, and a sliding-window cache is trimmed.
+    """
     with contextlib.ExitStack() as uncounted:
         uncounted.enter_context(tracer.paused(keep_survivors=True))
         _decode(model, batch, _STEPS_PER_STAGE, uncounted.close)
 
 
-def _continued(batch: Any, done: int, decoder: bool) -> dict[str, Any]:
-    """The batch as it would be after ``done`` new tokens."""
-    if decoder:
+def _continued(
+    batch: Mapping[str, torch.Tensor], done: int, has_encoder: bool
+) -> dict[str, torch.Tensor]:
+    """Return the batch as it would be after ``done`` new tokens."""
+    if has_encoder:
         first = next(iter(batch.values()))
         ids = torch.zeros((len(first), done + 1), dtype=torch.int64, device=first.device)
         return {**batch, "decoder_input_ids": batch.get("decoder_input_ids", ids)}
     length = batch["input_ids"].shape[1]
 
-    def extend(value: Any) -> Any:
-        per_token = isinstance(value, torch.Tensor) and value.shape == batch["input_ids"].shape
-        return (
-            torch.cat([value, value[:, length - 1 :].expand(-1, done)], 1) if per_token else value
-        )
+    def extend(value: torch.Tensor) -> torch.Tensor:
+        # A user's batch may hold options as well as tensors.
+        if isinstance(value, torch.Tensor) and value.shape == batch["input_ids"].shape:
+            return torch.cat([value, value[:, length - 1 :].expand(-1, done)], 1)
+        return value
 
     return {name: extend(value) for name, value in batch.items()}

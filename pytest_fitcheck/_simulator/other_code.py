@@ -1,4 +1,4 @@
-"""Noticing where a card would run other code than meta tensors do."""
+"""Detect where a card would run other code than meta tensors do."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ _STREAMS = "side streams keep caches of their own"
 
 
 @contextlib.contextmanager
-def noticing_other_code(tracer: Tracer) -> Iterator[None]:
-    """Tell the tracer of recurrent layers, of torch's fast paths and of side streams."""
+def reporting_other_code(tracer: Tracer) -> Iterator[None]:
+    """Tell the tracer when the step uses recurrent layers, attention fast paths or side streams."""
 
-    def noticing(cause: str, original: Callable[..., object]) -> Callable[..., object]:
+    def reporting(cause: str, original: Callable[..., object]) -> Callable[..., object]:
         def call(*args: object, **kwargs: object) -> object:
             # torch/nn/modules/transformer.py and activation.py refuse the fast path in training.
             if cause != _FAST_PATH or not getattr(args[0], "training", True):
-                tracer.differs(cause)
+                tracer.note_difference(cause)
             return original(*args, **kwargs)
 
         return call
@@ -39,6 +39,6 @@ def noticing_other_code(tracer: Tracer) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for owner, name, cause in watched:
             stack.enter_context(
-                mock.patch.object(owner, name, noticing(cause, getattr(owner, name)))
+                mock.patch.object(owner, name, reporting(cause, getattr(owner, name)))
             )
         yield

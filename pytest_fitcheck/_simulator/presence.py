@@ -1,14 +1,13 @@
-"""Answering "is there a GPU?" as the target would, when it is the user's own code that asks.
+"""Answer the user's calls of ``torch.cuda.is_available`` and its like as the target would.
 
-Libraries get the true answer: they would go on to call the driver.
+Libraries get the true answer, because they would go on to call the driver.
 """
 
 from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 from unittest import mock
 
 import torch
@@ -18,15 +17,18 @@ from .._core.project import is_users_module
 
 @contextlib.contextmanager
 def cuda_present(present: bool | None) -> Iterator[set[str]]:
-    """Yield the names of the user's modules that have asked so far. ``None`` tells the truth."""
-    askers: set[str] = set()
+    """Tell the user's modules that there is one CUDA card, or none, as ``present`` says.
 
-    def answering(real: Any, pretended: Any) -> Any:
-        def answer() -> Any:
+    With ``None`` they get the true answer. Yield a set that collects the names of those that ask.
+    """
+    callers: set[str] = set()
+
+    def replacement_for(real: Callable[[], object], pretended: object) -> Callable[[], object]:
+        def answer() -> object:
             caller = sys._getframe(1).f_globals
             if not is_users_module(caller):
                 return real()
-            askers.add(caller["__name__"])
+            callers.add(caller["__name__"])
             return real() if present is None else pretended
 
         return answer
@@ -34,6 +36,6 @@ def cuda_present(present: bool | None) -> Iterator[set[str]]:
     answers = {"is_available": present, "device_count": int(bool(present)), "current_device": 0}
     with contextlib.ExitStack() as stack:
         for name, pretended in answers.items():
-            stand_in = answering(getattr(torch.cuda, name), pretended)
+            stand_in = replacement_for(getattr(torch.cuda, name), pretended)
             stack.enter_context(mock.patch.object(torch.cuda, name, stand_in))
-        yield askers
+        yield callers

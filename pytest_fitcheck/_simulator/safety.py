@@ -1,4 +1,4 @@
-"""Telling whether a smaller batch or checkpointing changes what a training step computes."""
+"""Tell whether a smaller batch or checkpointing changes what a training step computes."""
 
 from __future__ import annotations
 
@@ -22,29 +22,30 @@ from .simulated import simulating
 from .tracer import Tracer
 
 _MEAN_LOSSES = ("NllLoss", "MseLoss", "BinaryCrossEntropy")
-_KEEPING_A_MEAN = ("ToCopy", "Div", "Mul", "Add", "Clone", "View", "Squeeze")
+_MEAN_PRESERVING = ("ToCopy", "Div", "Mul", "Add", "Clone", "View", "Squeeze")
 _MAX_PARAMETERS = 200_000_000  # a step of such a model takes seconds on a CPU
 
 
 class _Finished(BaseException):
-    """Ends a trace early. No step can mistake it for an error of its own."""
+    """Ends a trace early. It is no ``Exception``, so a step's own handlers let it through."""
 
 
 @dataclasses.dataclass
-class _Forward:
+class _Observations:
     """What one forward pass in training mode showed."""
 
     is_stock: bool = False
-    """The model's class and its step are transformers' and fitcheck's own."""
+    """The model's class comes from transformers, and the workload has no step of its own."""
     changed_buffer: str | None = None
-    split_fault: str | None = "its loss could not be traced"
+    why_not_split: str | None = "its loss could not be traced"
+    """Why splitting the batch would change the loss, or None if it would not."""
 
 
 def check_safety(workload: Workload, device: Device) -> Result:
     """Return a result whose ``unsafe`` has a cause for each change not known to be safe."""
-    alone = dict.fromkeys(("parallel", "tp_size", "gpus", "loss_parallel", "compile"))
-    workload = workload.replace(**alone, grad_accum=1)
-    tracer, seen = Tracer(device), _Forward()
+    single_device = dict.fromkeys(("parallel", "tp_size", "gpus", "loss_parallel", "compile"))
+    workload = workload.replace(**single_device, grad_accum=1)
+    tracer, seen = Tracer(device), _Observations()
     run = DryRun(workload, SimulatedBuildContext(tracer))
     with contextlib.suppress(Exception, _Finished), simulating(tracer):
         run.run(lambda: None, observer=lambda model: _observing(model, workload, seen))
@@ -55,7 +56,8 @@ def check_safety(workload: Workload, device: Device) -> Result:
     elif run.builder.workload.precision == "int8":
         unsafe = {"batch_size": "int8 picks its outlier columns from the whole batch"}
     elif seen.is_stock:
-        unsafe = {"batch_size": seen.split_fault} if seen.split_fault else {}
+        if seen.why_not_split:
+            unsafe = {"batch_size": seen.why_not_split}
     elif profile is None or profile.total_parameters > _MAX_PARAMETERS:
         unsafe = {"batch_size": "the model is too large to compare its gradients on a CPU"}
     else:
@@ -64,7 +66,11 @@ def check_safety(workload: Workload, device: Device) -> Result:
 
 
 @contextlib.contextmanager
-def _observing(model: nn.Module, workload: Workload, seen: _Forward) -> Iterator[None]:
+def _observing(model: nn.Module, workload: Workload, seen: _Observations) -> Iterator[None]:
+    """Record in ``seen`` which buffer the step changes, and what kind of loss it has.
+
+    A stock model is stopped after one forward pass, which shows both.
+    """
     seen.is_stock = not workload.step and type(unwrapped(model)).__module__.startswith(
         "transformers."
     )
@@ -75,7 +81,7 @@ def _observing(model: nn.Module, workload: Workload, seen: _Forward) -> Iterator
 
     def stop(module: nn.Module, args: object, output: object) -> None:
         if seen.is_stock:
-            seen.split_fault = _split_fault(model, output)
+            seen.why_not_split = _why_not_split(model, output)
             raise _Finished
 
     try:
@@ -88,9 +94,10 @@ def _observing(model: nn.Module, workload: Workload, seen: _Forward) -> Iterator
 
 
 def _buffer_versions(model: nn.Module) -> dict[str, tuple[torch.Tensor, int, int]]:
-    """Buffers that are not saved, such as rotary tables, are caches and do not count.
+    """Return each saved buffer with its storage id and write count, by name.
 
-    Each buffer is kept, so that a new one cannot get its id.
+    Buffers outside the state dict, such as rotary tables, are caches and are left out. The buffer
+    itself is returned to keep it alive, so that a new one cannot get its id.
     """
     buffers, saved = dict(model.named_buffers()), model.state_dict(keep_vars=True)
     return {
@@ -100,15 +107,16 @@ def _buffer_versions(model: nn.Module) -> dict[str, tuple[torch.Tensor, int, int
     }
 
 
-def _split_fault(model: nn.Module, output: object) -> str | None:
+def _why_not_split(model: nn.Module, output: object) -> str | None:
     """Return why the weighted losses of a batch's parts would not add up to the whole's."""
     loss = output.get("loss") if isinstance(output, Mapping) else None
     if not isinstance(loss, torch.Tensor) or loss.grad_fn is None:
         return "the model gives no loss, and the test's own may compare rows"
     if getattr(config_of(unwrapped(model)), "expert_capacity", None):
         return "its experts drop tokens by how full the batch is"
-    spans = isinstance(output, Mapping) and "start_logits" in output
-    if _means_in(loss.grad_fn) != (2 if spans else 1):
+    predicts_spans = isinstance(output, Mapping) and "start_logits" in output
+    expected = 2 if predicts_spans else 1  # a span has one loss for each end
+    if _means_in(loss.grad_fn) != expected:
         return "its loss is not a plain mean over labels"
     return None
 
@@ -121,7 +129,7 @@ def _means_in(node: Node) -> int:
     if node.name().startswith("Mean"):  # ctc_loss_impl in LossCTC.cpp divides, then takes the mean
         inner = [source for each in sources for source, _ in each.next_functions if source]
         return int(any("CtcLoss" in source.name() for source in inner))
-    if node.name().startswith(_KEEPING_A_MEAN) and (len(sources) == 1 or "Add" in node.name()):
+    if node.name().startswith(_MEAN_PRESERVING) and (len(sources) == 1 or "Add" in node.name()):
         counts = [_means_in(source) for source in sources]
         return sum(counts) if all(counts) else 0
     return 0

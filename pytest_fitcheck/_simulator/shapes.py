@@ -4,72 +4,88 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
 from .._tracing.operators import map_tensors
 
 
-def _int8_rows(source: torch.Tensor, threshold: float = 0.0) -> Any:
+def _int8_rows(
+    source: torch.Tensor, threshold: float = 0.0
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     outliers = source.new_empty(0, dtype=torch.int64) if threshold else None
     scales = source.new_empty(source.numel() // source.shape[-1], dtype=torch.float32)
     return source.new_empty(source.shape, dtype=torch.int8), scales, outliers
 
 
-def _int8_mixed_product(source: torch.Tensor, rows: torch.Tensor, weight: Any, *_: Any) -> Any:
+def _int8_mixed_product(
+    source: torch.Tensor, rows: torch.Tensor, weight: torch.Tensor, *_: object
+) -> tuple[torch.Tensor, torch.Tensor]:
     return source.new_empty((*rows.shape[:-1], weight.shape[0])), source.new_empty(0)
 
 
 def _grouped_product(
-    first: torch.Tensor, second: torch.Tensor, offsets: Any = None, *_: Any
-) -> Any:
-    """torch's meta kernel takes bf16 alone, though the real ones fall back to a loop."""
+    first: torch.Tensor, second: torch.Tensor, offsets: torch.Tensor | None = None, *_: object
+) -> torch.Tensor:
+    """Return the result of ``_grouped_mm`` for any dtype.
+
+    torch's meta kernel takes only bf16, though the real kernels fall back to a loop.
+    """
     if first.dim() == second.dim():
-        groups = len(offsets) if first.dim() == 2 else len(first)
+        per_group = offsets if first.dim() == 2 else first
+        if per_group is None:
+            raise TypeError("a grouped product of two matrices needs offsets")
+        groups = len(per_group)
         return first.new_empty((groups, first.shape[-2], second.shape[-1]))
     return first.new_empty((first.shape[-2], second.shape[-1]))
 
 
-def _histogram(source: torch.Tensor, bins: int = 100, *_: Any) -> Any:
-    """The meta kernel refuses integers, as the CPU's does. CUDA's takes them."""
+def _histogram(source: torch.Tensor, bins: int = 100, *_: object) -> torch.Tensor:
+    """Return the result of ``histc``. CUDA accepts integers, which the meta kernel refuses."""
     return source.new_empty(bins)
 
 
-def _ctc_gradient(gradient: torch.Tensor, log_probabilities: torch.Tensor, *_: Any) -> Any:
+def _ctc_gradient(
+    gradient: torch.Tensor, log_probabilities: torch.Tensor, *_: object
+) -> torch.Tensor:
     return log_probabilities.new_empty(log_probabilities.shape)
 
 
 def _weight_norm_gradients(
-    _: Any, direction: torch.Tensor, length: torch.Tensor, *rest: Any
-) -> Any:
+    _: object, direction: torch.Tensor, length: torch.Tensor, *rest: object
+) -> tuple[torch.Tensor, torch.Tensor]:
     return direction.new_empty(direction.shape), length.new_empty(length.shape)
 
 
-def cudnns_order(*operands: object) -> torch.memory_format:
-    """``cudnn_conv_suggest_memory_format`` in ``ConvUtils.h``, of an input and a weight."""
+def cudnn_memory_format(*operands: object) -> torch.memory_format:
+    """Return the memory format that cuDNN uses for a convolution's input and weight.
+
+    Mirrors ``cudnn_conv_suggest_memory_format`` in ``ConvUtils.h``.
+    """
     images = [t for t in operands if isinstance(t, torch.Tensor) and t.dim() == 4]
     last = any(t.stride(1) == 1 and t.stride(3) >= t.shape[1] > 1 for t in images)
     return torch.channels_last if last else torch.contiguous_format
 
 
-def in_cudnns_order(result: object, args: Sequence[object]) -> object:
+def in_cudnn_format(result: object, args: Sequence[object]) -> object:
     """Return a convolution's result, or its gradients, laid out as cuDNN gives them."""
-    order = cudnns_order(*(args[:2] if isinstance(result, torch.Tensor) else args[1:3]))
+    # The backward operator returns a tuple, and takes the gradient before the input and weight.
+    operands = args[:2] if isinstance(result, torch.Tensor) else args[1:3]
+    order = cudnn_memory_format(*operands)
     return map_tensors(
         lambda t: torch.empty_like(t, memory_format=order) if t.dim() == 4 else t, result
     )
 
 
-def require_one_dtype(name: str, args: Any) -> None:
-    """Meta kernels let through mixed dtypes that the real products refuse."""
+def require_one_dtype(name: str, args: Sequence[object]) -> None:
+    """Raise if a product's operands differ in dtype, which only meta kernels accept."""
     if name in ("mm", "addmm", "bmm", "baddbmm", "convolution"):
         dtypes = {str(tensor.dtype) for tensor in args if isinstance(tensor, torch.Tensor)}
         if len(dtypes) > 1:
             raise RuntimeError(f"the operands of {name} are {' and '.join(sorted(dtypes))}")
 
 
-def require_what_cuda_does(name: str, args: Sequence[object]) -> None:
+def check_cuda_arguments(name: str, args: Sequence[object]) -> None:
     """Raise for arguments that a card's kernel refuses and the meta kernel takes."""
     tensors = [value for value in args if isinstance(value, torch.Tensor)]
     # cudnn_batch_norm in cudnn/BatchNorm.cpp
@@ -80,7 +96,8 @@ def require_what_cuda_does(name: str, args: Sequence[object]) -> None:
         raise ValueError("bitsandbytes' int8 product takes two or three dimensions")
 
 
-SHAPES: dict[str, Callable[..., Any]] = {
+# Replacements for meta kernels, by operator name. Each gets the positional arguments.
+SHAPES: dict[str, Callable[..., object]] = {
     "bitsandbytes::int8_vectorwise_quant": _int8_rows,
     "bitsandbytes::int8_mixed_scaled_mm": _int8_mixed_product,
     "_grouped_mm": _grouped_product,

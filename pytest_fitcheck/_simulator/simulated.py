@@ -1,4 +1,4 @@
-"""Dry runs on a device that need not exist: trace once, then replay against its capacity."""
+"""Dry-run a workload on a device that need not exist: trace it, then replay the allocations."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ from .autocast import device_autocast
 from .cluster import fake_cluster
 from .context import SimulatedBuildContext
 from .kernels import device_kernels
-from .other_code import noticing_other_code
+from .other_code import reporting_other_code
+from .patches import device_patches
 from .presence import cuda_present
-from .stand_ins import stand_ins
 from .tracer import Choice, Deferred, Tracer
 
-_PRIME = 101
+_TRACED_BATCH = 101  # a prime, so that sizes which grow with the batch are told by their factor
 _KEPT_EVENTS = 2_000_000
 _SIZE_OVERFLOW = re.compile(
     r"(size|[Ss]tride) calculation overflowed|numel: integer .* overflow"
@@ -41,37 +41,41 @@ _SIZE_OVERFLOW = re.compile(
 
 @dataclass(frozen=True)
 class _Traced:
+    """One run of a workload under a ``Tracer``."""
+
     result: Result
-    """All but the memory."""
+    """The result without its memory, which comes from replaying the trace."""
     trace: Trace
     guesses: dict[str, int]
     choices: dict[Choice, object]
     ruled_out: bool = False
+    """The step raised an error which says that the guessed values cannot occur."""
     cut_short: bool = False
     """It ends in a tensor that is too large for torch to describe."""
 
 
+# By identity, device kind and ``defers``: a list of runs for each set of kernel choices.
 _traces: dict[tuple[str, str, bool], list[list[_Traced]]] = {}
 
 
 def simulate(
     workload: Workload, device: Device, capacity: int | None, identity: str, *, defers: bool = False
 ) -> Result:
-    """Calls with one ``identity`` share a trace among the cards that would run the same kernels.
+    """Return the outcome and memory of a workload on a device with ``capacity`` bytes.
 
-    One that ``defers`` stops at code that it would trace otherwise than a card runs it.
+    Calls with one ``identity`` share a trace among the cards that would run the same kernels. With
+    ``defers``, code that a card runs differently ends the trace with a ``deferred`` result, for the
+    virtual GPU to take over.
     """
     runs = _traces_for(workload, device, identity, defers)
     if deferred := [run.result for run in runs if run.result.deferred]:
         return deferred[0]
     completed = [run for run in runs if run.result.outcome is Outcome.OK]
     if not completed:
-        alike = all(run.result == runs[0].result for run in runs)  # else a guess may be to blame
-        return (
-            runs[0].result
-            if alike
-            else dataclasses.replace(runs[0].result, outcome=Outcome.UNKNOWN)
-        )
+        if all(run.result == runs[0].result for run in runs):
+            return runs[0].result
+        # The runs failed differently, so a guessed value may be the cause.
+        return dataclasses.replace(runs[0].result, outcome=Outcome.UNKNOWN)
     runtime = installed_runtime(device)
     memories = [replay(run.trace, runtime, capacity, META) for run in completed]
     memory = max(memories, key=lambda candidate: candidate.required_bytes)
@@ -92,14 +96,19 @@ def simulate(
 
 
 def predict_batch(workload: Workload, device: Device, capacity: int, budget: int) -> Result:
-    """From a single trace, the largest batch up to the workload's that should need ``budget``."""
-    run = _trace(workload.replace(batch_size=_PRIME), device, generous=True)
+    """Estimate the largest batch, up to the workload's, that needs at most ``budget`` bytes.
+
+    One trace is rescaled for every size. The answer is in the result's ``defaults``.
+    """
+    run = _trace(workload.replace(batch_size=_TRACED_BATCH), device, generous=True)
     if run.result.outcome is not Outcome.OK:
         return run.result
     runtime = installed_runtime(device)
 
     def measure(size: int) -> tuple[bool, int]:
-        need = replay(rescaled(run.trace, _PRIME, size), runtime, capacity, META).required_bytes
+        need = replay(
+            rescaled(run.trace, _TRACED_BATCH, size), runtime, capacity, META
+        ).required_bytes
         return need <= budget, need
 
     found = largest_passing(range(1, workload.batch_size + 1), measure, budget=budget)
@@ -107,7 +116,7 @@ def predict_batch(workload: Workload, device: Device, capacity: int, budget: int
 
 
 def profile(workload: Workload, device: Device) -> Result:
-    """Build the model, and run nothing."""
+    """Build the model without running it, and return a result that describes it."""
     tracer = Tracer(device)
     run = DryRun(workload, SimulatedBuildContext(tracer))
     try:
@@ -123,11 +132,15 @@ def profile(workload: Workload, device: Device) -> Result:
 
 @contextlib.contextmanager
 def simulating(tracer: Tracer, *, compiles: bool = False) -> Iterator[None]:
+    """Patch torch so that meta tensors behave as those of the tracer's device.
+
+    dynamo would trace into replaced functions, so fewer are replaced if the run ``compiles``.
+    """
     with (
         device_kernels(tracer),
         device_autocast(tracer),
-        stand_ins(tracer, compiles=compiles),
-        contextlib.nullcontext() if compiles else noticing_other_code(tracer),
+        device_patches(tracer, compiles=compiles),
+        contextlib.nullcontext() if compiles else reporting_other_code(tracer),
         contextlib.nullcontext() if compiles else cuda_present(tracer.cuda_rules),
     ):
         yield
@@ -136,7 +149,10 @@ def simulating(tracer: Tracer, *, compiles: bool = False) -> Iterator[None]:
 def _overflows_anyway(
     runs: list[_Traced], memories: list[Memory], runtime: Runtime, capacity: int
 ) -> bool:
-    """Whether an overflow is evidence: it came before any guess, or with every set of guesses."""
+    """Return whether the overflow came before any guess, or with every set of guesses.
+
+    Only then is it evidence that the workload does not fit.
+    """
     unexplored = any(run.result.outcome is not Outcome.OK and not run.ruled_out for run in runs)
     if not unexplored and all(memory.required_bytes > capacity for memory in memories):
         return True
@@ -145,6 +161,10 @@ def _overflows_anyway(
 
 
 def _traces_for(workload: Workload, device: Device, identity: str, defers: bool) -> list[_Traced]:
+    """Return the workload's runs, from the cache if the device chooses the same kernels.
+
+    A run that guessed a tensor value is followed by one with the opposite guesses.
+    """
     key = identity, device.kind, defers
     for runs in _traces.get(key, []):
         choices = [choice for run in runs for choice in run.choices.items()]
@@ -161,13 +181,14 @@ def _traces_for(workload: Workload, device: Device, identity: str, defers: bool)
 
 
 def _trace(workload: Workload, device: Device, *, generous: bool, defers: bool = False) -> _Traced:
+    """Run the workload once under a new tracer. An error becomes the run's result."""
     tracer = Tracer(device, generous=generous, defers=defers)
     run = DryRun(workload, SimulatedBuildContext(tracer))
     ruled_out = cut_short = False
     try:
         with simulating(tracer, compiles=bool(workload.compile)), fake_cluster(workload):
             if "fsdp" in (workload.parallel or ""):
-                tracer.differs("FSDP's side streams keep caches of their own")
+                tracer.note_difference("FSDP's side streams keep caches of their own")
             run.run(tracer.mark_last_step, functools.partial(generation.generate, tracer))
         result = run.result(Outcome.OK, notes=tracer.notes)
     except Deferred as error:
@@ -176,7 +197,9 @@ def _trace(workload: Workload, device: Device, *, generous: bool, defers: bool =
         cut_short = bool(_SIZE_OVERFLOW.search(str(error)))
         if cut_short:
             tracer.allocate(LARGEST_SIZE)
-        result = run.result(Outcome.OK) if cut_short else run.failure(error)
+            result = run.result(Outcome.OK)
+        else:
+            result = run.failure(error)
         ruled_out = isinstance(error, OBJECTIONS)
     if "compute_dtype" in result.defaults:
         tracer.choose(default_compute_dtype)

@@ -1,9 +1,9 @@
-"""The dispatch mode under which meta tensors stand for a device's."""
+"""The dispatch mode that records meta tensors as the allocations of a simulated device."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -25,23 +25,29 @@ from .._tracing.operators import (
 from .._tracing.releases import separate_lt_workspace
 from .._tracing.tracker import Tracker
 from . import scratch
-from .shapes import SHAPES, in_cudnns_order, require_one_dtype, require_what_cuda_does
+from .shapes import SHAPES, check_cuda_arguments, in_cudnn_format, require_one_dtype
 from .values import Values, is_small
 
 _T = TypeVar("_T")
 _META = torch.device("meta")
-_MAX_EVENTS = 5_000_000
+_MAX_EVENTS = 5_000_000  # an allocation and its release are one event each
 _MASKS = (torch.bool, torch.uint8)
 
-Choice = tuple[Callable[..., Any], tuple[Any, ...]]
+Choice = tuple[Callable[..., object], tuple[object, ...]]
+"""A rule that depends on the device, and its other arguments."""
+_Plan = tuple[object, bool, scratch.Scratch]
+"""The layouts of an operator's result, whether it is small, and its kernel's buffers."""
 
 
 class Deferred(BaseException):
-    """Ends a trace that the virtual GPU is to replace. No step can mistake it for its own error."""
+    """Ends a trace so that the virtual GPU can run the workload instead.
+
+    It is no ``Exception``, so a step's own handlers let it through.
+    """
 
 
 class Tracer(Tracker):
-    """Computes no large tensor: operators only give their results' shapes.
+    """Traces a simulated device's allocations, working out only the shapes of large tensors.
 
     CPU tensors stay real. If the simulated device is itself a CPU, they count as its memory too.
     """
@@ -51,50 +57,61 @@ class Tracer(Tracker):
         self.hardware = hardware
         self.on_cpu = hardware.kind == "cpu"
         self.cuda_rules = hardware.kind in ("cuda", "rocm")
-        self.values = Values(generous=generous, on_guess=self._guessed)
+        self.values = Values(generous=generous, on_guess=self._record_guess)
         self.notes: dict[str, None] = {}
-        self.choices: dict[Choice, Any] = {}
+        self.choices: dict[Choice, object] = {}
         self.guesses: dict[str, int] = {}
         """Each line that read an unknown value, and how many events came before it first did."""
         self._defers = defers
-        self._plans: dict[Any, tuple[Any, bool, scratch.Scratch]] = {}
+        self._plans: dict[Hashable, _Plan] = {}
         self._workspaces: set[bool] = set()
         self._lt_workspaces: set[bool] = set()
 
-    def choose(self, rule: Callable[..., _T], *facts: Any) -> _T:
-        """Ask something of the card. Any card that answers alike can share this trace."""
+    def choose(self, rule: Callable[..., _T], *facts: object) -> _T:
+        """Return ``rule(device, *facts)``, and record the answer.
+
+        Any card that gives the same answers can share this trace.
+        """
         if (rule, facts) not in self.choices:
             self.choices[rule, facts] = rule(self.hardware, *facts)
-        answer: _T = self.choices[rule, facts]
-        return answer
+        return cast(_T, self.choices[rule, facts])
 
     def note(self, text: str) -> None:
+        """Add a note for the result, unless it is there already."""
         self.notes[text] = None
 
-    def differs(self, cause: str) -> None:
-        """Note that a card runs other code than this trace, or end it if it defers."""
-        if self.cuda_rules and self._defers:
+    def note_difference(self, cause: str) -> None:
+        """Note that a card runs other code than this trace, or raise ``Deferred`` if it defers."""
+        if not self.cuda_rules:
+            return
+        if self._defers:
             raise Deferred(cause)
-        if self.cuda_rules:
-            self.note(f"{cause}, which only the virtual GPU follows")
+        self.note(f"{cause}, which only the virtual GPU follows")
 
     def empty_cache(self) -> None:
+        """Record a call of ``torch.cuda.empty_cache``."""
         self.allocate(0, EMPTY_CACHE)
 
     def holds(self, tensor: torch.Tensor) -> bool:
+        """Return whether the tensor counts as memory of the simulated device."""
         return (tensor.is_meta or self.on_cpu) and compat.has_storage(tensor)
 
     def forget(self, key: int) -> None:
+        """Drop the known values of a storage that was freed."""
         self.values.forget(key)
 
-    def execute(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+    def execute(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        """Simulate one operator. Raise ``Undecidable`` if the trace has grown too long."""
+        if len(self.trace.events) > _MAX_EVENTS:
+            raise Undecidable(f"the step makes over {_MAX_EVENTS // 2:,} allocations")
         if self.passes_on and info.name.startswith(("c10d::", "_c10d_functional::_wrap")):
-            return info.operator(*args, **kwargs)  # they work in place
+            return info.operator(*args, **kwargs)  # collectives work in place
         device = kwargs.get("device")
         if device is not None and device.type not in ("cpu", "meta"):
             kwargs = {**kwargs, "device": (device := _META)}
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
+        # The common case, a first argument on meta and no other device, skips the search.
         first = args[0] if args else None
         if not (isinstance(first, torch.Tensor) and first.is_meta and device in (None, _META)):
             has_meta = any(tensor.is_meta for tensor in tensors_in([*args, *kwargs.values()]))
@@ -110,66 +127,78 @@ class Tracer(Tracker):
             return self._write(info, args, kwargs)
         return self._make(info, args, kwargs)
 
-    def _make(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        layout, small, extra = self._plan(info, args, kwargs)
+    def _make(
+        self, info: OperatorInfo, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        """Allocate an operator's result on meta, with its kernel's buffers around it."""
+        layout, small, buffers = self._plan(info, args, kwargs)
         self.values.check_indices(info, args)
-        busy = extra is not scratch.NONE and not self._paused
-        held = [self.scratch(size) for size in extra.before] if busy else []
+        has_buffers = buffers is not scratch.NONE and not self._paused
+        held = [self.scratch(size) for size in buffers.before] if has_buffers else []
         result = blank(layout)
-        for tensor in tensors_in(result)[:: -1 if extra.backwards else 1]:
+        for tensor in tensors_in(result)[:: -1 if buffers.results_reversed else 1]:
             self.follow(tensor)
-        if busy:
-            held += [self.scratch(size) for size in extra.after]
-            if extra.sums:
-                held.append(self.scratch(extra.sums[0], REDUCTION))
-                held[-1].columns = extra.sums[1]
-            self._use(extra)
+        if has_buffers:
+            held += [self.scratch(size) for size in buffers.after]
+            if buffers.reduction:
+                held.append(self.scratch(buffers.reduction[0], REDUCTION))
+                held[-1].columns = buffers.reduction[1]
+            if buffers.note:
+                self.note(buffers.note)
+            self._allocate_workspaces(buffers)
             for allocation in reversed(held):
                 self.free(allocation)
         if small:
             self.values.follow(info, args, kwargs, result)
         return result
 
-    def _plan(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _plan(
+        self, info: OperatorInfo, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> _Plan:
+        """Check the arguments and work out what the operator allocates, once per signature."""
         key = signature_key(info, args, kwargs)
         plan = self._plans.get(key)
         if plan is None:
-            if len(self.trace.events) > _MAX_EVENTS:
-                raise Undecidable(f"the step makes over {_MAX_EVENTS // 2:,} allocations")
             require_one_dtype(info.name, args)
             if self.cuda_rules:
-                require_what_cuda_does(info.name, args)
+                check_cuda_arguments(info.name, args)
             given = self._all_meta(args)
             if info.name in SHAPES:
                 layout = map_tensors(layout_of, SHAPES[info.name](*given))
             else:
                 layout = result_layout(info, given, kwargs, signature_key(info, given, kwargs))
             if self.cuda_rules and info.name in ("convolution", "convolution_backward"):
-                layout = map_tensors(layout_of, in_cudnns_order(blank(layout), given))
+                layout = map_tensors(layout_of, in_cudnn_format(blank(layout), given))
             rule = scratch.RULES.get(info.name) if self.cuda_rules else None
-            extra = rule(*args) if rule else scratch.NONE
-            if extra.unless and self.choose(extra.unless[0], *extra.unless[1]):
-                extra = extra.unless[2]
-            plan = self._plans[key] = layout, is_small(layout), extra
+            buffers = rule(*args) if rule else scratch.NONE
+            if buffers.unless and self.choose(buffers.unless[0], *buffers.unless[1]):
+                buffers = buffers.unless[2]
+            plan = self._plans[key] = layout, is_small(layout), buffers
         return plan
 
-    def _use(self, extra: scratch.Scratch) -> None:
-        if extra.note:
-            self.note(extra.note)
+    def _allocate_workspaces(self, buffers: scratch.Scratch) -> None:
+        """Allocate the cuBLAS and cuBLASLt workspaces that this thread does not have yet."""
         # Handles are per thread, and backward has a thread of its own.
-        thread = compat.current_graph_task() >= 0
-        if extra.blas and thread not in self._workspaces:
-            self._workspaces.add(thread)
+        in_backward = compat.current_graph_task() >= 0
+        if buffers.blas and in_backward not in self._workspaces:
+            self._workspaces.add(in_backward)
             self.scratch(0, WORKSPACE)
-        if extra.fuses_bias and self.hardware.kind == "cuda" and thread not in self._lt_workspaces:
-            self._lt_workspaces.add(thread)
+        if (
+            buffers.fuses_bias
+            and self.hardware.kind == "cuda"
+            and in_backward not in self._lt_workspaces
+        ):
+            self._lt_workspaces.add(in_backward)
             self.scratch(separate_lt_workspace())
 
-    def _write(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = None
+    def _write(
+        self, info: OperatorInfo, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        """Simulate an operator that writes into one of its arguments."""
+        result: object = None
         if info.in_place:
             if info.name != "copy_" and not info.is_random:
-                self._plan(info, args, kwargs)  # for its errors
+                self._plan(info, args, kwargs)  # raises if the arguments are invalid
             result = args[0]
         elif info.name == "_chunk_cat":  # its meta kernel takes longer with every rank
             result = kwargs["out"]
@@ -183,41 +212,48 @@ class Tracer(Tracker):
         self.values.follow_write(info, args, kwargs)
         return result
 
-    def _all_meta(self, args: Any) -> Any:
-        """On a CPU, host tensors mix freely with the device's."""
+    def _all_meta(self, args: tuple[object, ...]) -> tuple[object, ...]:
+        """Return the arguments on meta if the device is a CPU, where host tensors are its own."""
         if not self.on_cpu:
             return args
-        return map_tensors(lambda tensor: as_meta(tensor) if tensor.dim() else tensor, args)
+        return _to_meta_unless_scalar(args)
 
-    def _on_host(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Run for real, unless the result is large and bound for the device."""
+    def _on_host(
+        self, info: OperatorInfo, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        """Run an operator on the CPU for real, unless its result is large and for the device."""
         if not info.written and not info.reads_values and (tensors_in(args) or "device" in kwargs):
-            stand_ins = map_tensors(lambda t: as_meta(t) if t.dim() else t, args)
+            meta_args = _to_meta_unless_scalar(args)
             to_meta = {**kwargs, "device": _META} if "device" in kwargs else kwargs
-            key = signature_key(info, stand_ins, to_meta)
+            key = signature_key(info, meta_args, to_meta)
             try:
-                large = not is_small(result_layout(info, stand_ins, to_meta, key))
+                large = not is_small(result_layout(info, meta_args, to_meta, key))
             except NotImplementedError:
                 large = False
             if large and (self.on_cpu or self._paused):
-                return self._make(info, stand_ins, to_meta)
+                return self._make(info, meta_args, to_meta)
             if large:
                 self.note("the step makes tensors on the CPU, which do not count against the card")
         return super().execute(info, args, kwargs)
 
-    def _to_host(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _to_host(
+        self, info: OperatorInfo, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        """Simulate an operator from meta tensors to the CPU. Only a small result is real."""
         on_meta = {**kwargs, "device": _META}
         _, small, _ = self._plan(info, args, on_meta)
         if small:
-            read = self.values.demand if info.name == "_to_copy" else _unread
+            read = self.values.demand if info.name == "_to_copy" else _zeros_view
             return super().execute(info, map_tensors(read, args), kwargs)
         if self.on_cpu:
             return self._make(info, args, on_meta)
         with self.paused():
             return self._make(info, args, on_meta)
 
-    def _with_values(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        """An operator whose result, or its shape, depends on values."""
+    def _with_values(
+        self, info: OperatorInfo, args: tuple[torch.Tensor, ...], kwargs: dict[str, object]
+    ) -> object:
+        """Simulate an operator whose result, or its shape, depends on tensor values."""
         source = args[0]
         if info.name in ("nonzero", "masked_select") and not is_small(layout_of(args[-1])):
             count = self.values.count_true(args[-1])
@@ -229,36 +265,45 @@ class Tracer(Tracker):
             return result
         if info.name == "masked_select":
             mask = self.values.demand(args[1])
-            result = source.new_empty(int(torch.broadcast_tensors(mask, _unread(source))[0].sum()))
+            result = source.new_empty(
+                int(torch.broadcast_tensors(mask, _zeros_view(source))[0].sum())
+            )
             self.follow(result)
             return result
         assumed = self.values.is_assumed(tensors_in(args))
         real = info.operator(*map_tensors(self.values.demand, args), **kwargs)
 
-        def arrive(values: torch.Tensor) -> torch.Tensor:
+        def to_meta(values: torch.Tensor) -> torch.Tensor:
             tensor = torch.empty(values.shape, dtype=values.dtype, device=_META)
             self.follow(tensor)
             self.values.assign(tensor, values, assumed=assumed)
             return tensor
 
-        return map_tensors(arrive, real)
+        return map_tensors(to_meta, real)
 
-    def _integer_indices(self, indices: list[Any]) -> list[Any]:
-        """``expandTensors`` in ``IndexingUtils.h``: a mask becomes the positions it selects."""
-        expanded: list[Any] = []
+    def _integer_indices(self, indices: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+        """Replace each mask with the positions that it selects.
+
+        Mirrors ``expandTensors`` in ``IndexingUtils.h``.
+        """
+        expanded: list[torch.Tensor | None] = []
         for index in indices:
             if index is not None and index.dtype in _MASKS:
                 positions = self._with_values(info_of(torch.ops.aten.nonzero.default), (index,), {})
-                expanded += positions.unbind(1)
+                expanded += cast(torch.Tensor, positions).unbind(1)
             else:
                 expanded.append(index)
         return expanded
 
-    def _guessed(self, place: str) -> None:
+    def _record_guess(self, place: str) -> None:
         if self.attribution.now()[0] != "optimizer":  # Adafactor reads norms, to scale by them
             self.guesses.setdefault(place, len(self.trace.events))
 
 
-def _unread(tensor: torch.Tensor) -> torch.Tensor:
-    """A real tensor for an operator that looks only at the shape and the dtype."""
+def _to_meta_unless_scalar(args: tuple[object, ...]) -> tuple[object, ...]:
+    return tuple(map_tensors(lambda tensor: as_meta(tensor) if tensor.dim() else tensor, args))
+
+
+def _zeros_view(tensor: torch.Tensor) -> torch.Tensor:
+    """Return CPU zeros of the tensor's shape and dtype, backed by a single element."""
     return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)

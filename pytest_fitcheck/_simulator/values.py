@@ -1,8 +1,8 @@
-"""Values for tensors that have none.
+"""Supply values for meta tensors, which have none.
 
-Masks, positions and ids are small, so they are computed for real beside the meta tensors that
-stand for them. Whatever depends on weights has no value. If the program asks for one anyway, it
-gets a guess, and the simulation is repeated with the opposite guesses.
+Masks, positions and ids are small, so they are also computed for real on the CPU. Whatever depends
+on weights has no value. If the program asks for one anyway, it gets a guess, and the simulation is
+repeated with the opposite guesses.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ _SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", 
 _LOOKUPS = {"embedding", "index_select", "gather", "index"}
 
 
-def is_small(layout: Any) -> bool:
-    """Whether every tensor in a result is cheap enough to compute."""
+def is_small(layout: object) -> bool:
+    """Return whether every tensor in a result is cheap enough to compute."""
     if type(layout) is Layout:
         limit = _MAX_FLOATS if layout.dtype.is_floating_point else _MAX_INTEGERS
         return layout.nbytes <= limit * layout.dtype.itemsize
@@ -36,23 +36,30 @@ def is_small(layout: Any) -> bool:
 
 
 class Values:
-    """``generous`` picks the guesses: true, one and evenly spread, or false, zero and bunched."""
+    """The values of meta tensors, by storage id.
+
+    ``generous`` picks the guesses: true, one and evenly spread indices, or else false, zero and
+    bunched indices. ``on_guess`` is called with each line of code that reads a guess.
+    """
 
     def __init__(self, *, generous: bool, on_guess: Callable[[str], None]) -> None:
         self._generous = generous
         self._on_guess = on_guess
         self._known: dict[int, torch.UntypedStorage] = {}
         self._assumed: set[int] = set()
-        self._blind = Counter[str]()
+        """The known storages whose values follow from a guess."""
+        self._guess_counts = Counter[str]()
         self._uniform: dict[int, bool] = {}
+        """The boolean storages that are taken to be all true or all false."""
 
     def forget(self, key: int) -> None:
+        """Drop all that is known of the storage with this id."""
         self._known.pop(key, None)
         self._uniform.pop(key, None)
         self._assumed.discard(key)
 
     def peek(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """A real tensor with the values of ``tensor``, sharing what is stored for it."""
+        """Return a CPU view of the tensor's stored values, or None if they are unknown."""
         if not tensor.is_meta:
             return tensor
         storage = self._known.get(compat.storage_id(tensor))
@@ -62,7 +69,10 @@ class Values:
         return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def demand(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The values of a tensor that the program's course depends on."""
+        """Return the tensor's values, guessing them if they are unknown.
+
+        Raise ``Undecidable`` if one line keeps asking, as a loop that guesses cannot end does.
+        """
         known = self.peek(tensor)
         key = compat.storage_id(tensor)
         if key in self._uniform:
@@ -72,13 +82,14 @@ class Values:
         if known is not None:
             return known
         place = calling_line()
-        self._blind[place] += 1
-        if self._blind[place] > MAX_GUESSES:
+        self._guess_counts[place] += 1
+        if self._guess_counts[place] > MAX_GUESSES:
             raise Undecidable(f"the loop at {place} ends on values that are not known")
         guess = torch.tensor(int(self._generous), dtype=tensor.dtype, device=_CPU)
         return guess.expand(tensor.shape)
 
     def count_true(self, mask: torch.Tensor) -> int:
+        """Return how many elements of a mask are true, without scanning a guessed one."""
         values = self.demand(mask)
         if values.numel() and not any(values.stride()):
             return mask.numel() if values[(0,) * mask.dim()] else 0
@@ -102,9 +113,12 @@ class Values:
             self._uniform[key] = value
 
     def is_assumed(self, tensors: list[torch.Tensor]) -> bool:
+        """Return whether the values of any of these tensors follow from a guess."""
         return any(compat.storage_id(tensor) in self._assumed for tensor in tensors)
 
-    def follow(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def follow(
+        self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, object], result: Any
+    ) -> None:
         """Compute the values of a small result, if those of the arguments are known."""
         if info.name in _UNINITIALISED:
             self.assign(result, torch.zeros((), device=_CPU))
@@ -115,9 +129,9 @@ class Values:
             if uniform is not None:
                 self.assume_uniform(result, uniform != info.name.endswith("not"))
         if info.name in _SHAPE_ONLY:
-            args, inputs = (self._like(args[0], info.name), *args[1:]), []
+            args, inputs = (self._cpu_template(args[0], info.name), *args[1:]), []
         if not self._all_known(inputs):
-            self._choose(info, args, result)
+            self._assume_indices(info, args, result)
             return
         outputs = tensors_in(result)
         if info.is_random and any(tensor.is_floating_point() for tensor in outputs):
@@ -126,7 +140,9 @@ class Values:
         for tensor, value in zip(outputs, values, strict=False):
             self.assign(tensor, value, assumed=self.is_assumed(inputs))
 
-    def follow_write(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> None:
+    def follow_write(
+        self, info: OperatorInfo, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> None:
         """Repeat an in-place operator on the known values, or else drop them."""
         if not (self._known or self._uniform):
             return
@@ -136,12 +152,13 @@ class Values:
         inputs = tensors_in([*args, *kwargs.values()])
         known = info.in_place and not info.is_random and self._all_known(inputs)
         if known and self._evaluate(info, args, kwargs) is not None:
-            self._assumed.update(keys if self.is_assumed(inputs) else ())
+            if self.is_assumed(inputs):
+                self._assumed.update(keys)
         else:
             for key in keys:
                 self.forget(key)
 
-    def check_indices(self, info: OperatorInfo, args: Any) -> None:
+    def check_indices(self, info: OperatorInfo, args: tuple[Any, ...]) -> None:
         """Raise where a real kernel would, such as at a position past the end of its table."""
         if info.name not in _LOOKUPS:
             return
@@ -162,18 +179,21 @@ class Values:
         known = self._known
         return all(not t.is_meta or compat.storage_id(t) in known for t in tensors)
 
-    def _like(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
+    def _cpu_template(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
         shape = tensor.shape if name.endswith("_like") else ()
         return torch.empty(shape, dtype=tensor.dtype, device=_CPU)
 
-    def _evaluate(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _evaluate(
+        self, info: OperatorInfo, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        """Run the operator on the known values. Return None if it fails on the CPU."""
         kwargs = {**kwargs, "device": _CPU} if "device" in kwargs else kwargs
         try:
             return info.operator(*map_tensors(self.peek, args), **map_tensors(self.peek, kwargs))
         except (RuntimeError, IndexError):  # no CPU kernel, or an assumed index out of range
             return None
 
-    def _choose(self, info: OperatorInfo, args: Any, result: Any) -> None:
+    def _assume_indices(self, info: OperatorInfo, args: tuple[object, ...], result: object) -> None:
         """Assume the indices that a router or a decoder picks from unknown scores."""
         if choice := chosen_indices(info.name, args, tensors_in(result), generous=self._generous):
             self.assign(*choice, assumed=True)

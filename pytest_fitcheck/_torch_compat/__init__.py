@@ -1,4 +1,4 @@
-"""Every use of torch's private interfaces. tests/test_private_interfaces.py guards each one."""
+"""Every use of torch's private interfaces. Each has a test in ``tests/torch_compat``."""
 
 from .allocator import (
     allocations_so_far,
@@ -24,6 +24,7 @@ from .dispatch import (
     CUDA_INITIALISER,
     FOREACH_DEVICE_LISTS,
     KERNEL_KEY,
+    DispatchKeys,
     DispatchMode,
     Operator,
     cuda_names_present,
@@ -82,6 +83,7 @@ __all__ = [
     "FOREACH_DEVICE_LISTS",
     "INDUCTOR_ALLOCATOR",
     "KERNEL_KEY",
+    "DispatchKeys",
     "DispatchMode",
     "LengthGuard",
     "Operator",

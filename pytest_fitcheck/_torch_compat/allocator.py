@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from types import ModuleType
-from typing import Any
 
 import torch
 
-_C: Any = torch._C
-
 
 def record_allocations(backend: ModuleType, limit: int | None) -> bool:
-    """Start a history of at most ``limit`` events, or stop it. Return whether there can be one."""
+    """Start a history of at most ``limit`` events, or stop it if ``limit`` is None.
+
+    Return whether the allocator can keep a history.
+    """
     try:
         if limit is None:
             backend.memory._record_memory_history(None)
@@ -31,9 +31,11 @@ def allocator_events(backend: ModuleType) -> list[tuple[str, int, int, int]]:
 
 
 def allocations_so_far(backend: ModuleType) -> int:
+    """Return how many allocations the current card has served."""
     return int(backend.memory_stats_as_nested_dict()["allocation"]["all"]["allocated"])
 
 
 def drop_blas_workspaces(backend: ModuleType) -> None:
+    """Free cuBLAS's workspaces, which ``empty_cache`` leaves allocated."""
     if backend is torch.cuda:
-        _C._cuda_clearCublasWorkspaces()
+        torch._C._cuda_clearCublasWorkspaces()

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 from unittest import mock
 
 import torch
@@ -14,19 +14,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
-_C: Any = torch._C
+_C: Any = torch._C  # its stubs are incomplete, and differ between the supported releases
 _KEYS = _C.DispatchKey
 
-Operator = Any
+Operator: TypeAlias = torch._ops.OpOverload
 """One overload of an operator, such as ``torch.ops.aten.add.Tensor``."""
+DispatchKeys: TypeAlias = torch._C.DispatchKeySet
+"""The dispatch keys that an operator call has yet to pass through."""
 
 # Dispatch keys of two backends that torch does not ship. They sit above autograd, travel with
 # it into backward and checkpoint recomputation, and stay active under ``inference_mode``.
 AUTOCAST_KEY, KERNEL_KEY = "AutocastHPU", "AutocastIPU"
 
 current_graph_task: Callable[[], int] = _C._current_graph_task_id
-"""-1 outside a backward pass."""
+"""Return the id of the running backward pass, or -1 outside one."""
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+"""Return the creation number that the next autograd node will get."""
 
 # Module attributes that decide whether optimizers use foreach and fused kernels on a device.
 FOREACH_DEVICE_LISTS = [
@@ -37,11 +40,12 @@ FOREACH_DEVICE_LISTS = [
         ("torch.utils._foreach_utils", "_get_foreach_kernels_supported_devices"),
     )
 ]
+# The function that torch calls before it first uses a card.
 CUDA_INITIALISER = (torch.cuda, "_lazy_init")
 
 
 class DispatchMode(TorchDispatchMode):
-    """A mode for dry runs. It sees compiled code run, but not being compiled."""
+    """The base of dry runs' modes. It sees compiled code run, but not its compilation."""
 
     supports_higher_order_operators = True
 
@@ -55,19 +59,22 @@ class DispatchMode(TorchDispatchMode):
 
 
 def never_compiled(mode: DispatchMode) -> None:
-    """Keep dynamo out of a mode's own code."""
-    kind: Any = type(mode)
+    """Stop dynamo from tracing into this mode's ``__torch_dispatch__``."""
+    kind = type(mode)
     guarded = torch.compiler.disable(kind.__torch_dispatch__)
     mode.__class__ = type(kind.__name__, (kind,), {"__torch_dispatch__": guarded})
 
 
 def shapes_only() -> bool:
-    """Whether torch is working out shapes with fake tensors of its own."""
+    """Return whether torch is working out shapes with fake tensors of its own."""
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
-def peak_resets(device_type: str) -> list[tuple[Any, str]]:
-    """The functions that every way of resetting a device's peak counters ends in."""
+def peak_resets(device_type: str) -> list[tuple[object, str]]:
+    """Return the owner and name of each function that resets a device's peak counters.
+
+    Every public way to reset them ends in one of these.
+    """
     names = (f"_{device_type}_resetPeakMemoryStats", "_accelerator_resetPeakStats")
     return [(_C, name) for name in names if hasattr(_C, name)]
 
@@ -89,15 +96,20 @@ def cuda_names_present() -> contextlib.AbstractContextManager[object]:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
+    """Return a number that identifies the tensor's storage for as long as that is alive."""
     return int(tensor.untyped_storage()._cdata)
 
 
 def id_of_storage(storage: torch.UntypedStorage) -> int:
+    """Return the number that ``storage_id`` gives for this storage's tensors."""
     return int(storage._cdata)
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
-    """Sparse tensors, DTensors and those inside ``vmap`` have none."""
+    """Return whether the tensor has a storage of its own.
+
+    Sparse tensors, DTensors and those inside ``vmap`` have none.
+    """
     wraps = hasattr(tensor, "__tensor_flatten__")
     return (
         not wraps
@@ -107,6 +119,7 @@ def has_storage(tensor: torch.Tensor) -> bool:
 
 
 def is_view(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor is a view of another."""
     return tensor._base is not None
 
 
@@ -123,17 +136,18 @@ def is_unweighted_mean(loss_node: object) -> bool:
 
 
 def running_node_number() -> int:
-    """The creation number of the autograd node that is running, or -1."""
+    """Return the creation number of the autograd node that is running, or -1 if none is."""
     node = _C._current_autograd_node()
     return -1 if node is None else int(node._sequence_nr())
 
 
-def schema(operator: Operator) -> Any:
+def schema(operator: Operator) -> torch.FunctionSchema:
+    """Return the operator's schema, which describes its arguments, results and aliases."""
     return operator._schema
 
 
-def decomposition(operator: Operator) -> Callable[..., Any] | None:
-    """The C++ kernel of an operator that is made of others on every backend."""
+def decomposition(operator: Operator) -> Callable[..., object] | None:
+    """Return the C++ kernel of an operator that is made of others on every backend, or None."""
     name, composite = operator.name(), _KEYS.CompositeImplicitAutograd
     if not _C._dispatch_has_kernel(name):
         return None
@@ -144,6 +158,7 @@ def decomposition(operator: Operator) -> Callable[..., Any] | None:
 
 
 def operators_with_kernel(key: str) -> list[Operator]:
+    """Return the ATen operators that have a kernel for this dispatch key."""
     registered = _C._dispatch_get_registrations_for_dispatch_key(key)
     names = [
         name[len("aten::") :].partition(".") for name in registered if name.startswith("aten::")
@@ -154,7 +169,7 @@ def operators_with_kernel(key: str) -> list[Operator]:
 
 
 @contextlib.contextmanager
-def kernels_at(key: str, kernels: Mapping[Operator, Callable[..., Any]]) -> Iterator[None]:
+def kernels_at(key: str, kernels: Mapping[Operator, Callable[..., object]]) -> Iterator[None]:
     """Route operators to Python while ``key`` is active. A kernel gets the dispatch keys first."""
     _register(key, frozenset(kernels))
     _KERNELS[key] = kernels
@@ -164,13 +179,17 @@ def kernels_at(key: str, kernels: Mapping[Operator, Callable[..., Any]]) -> Iter
         del _KERNELS[key]
 
 
-_KERNELS: dict[str, Mapping[Operator, Callable[..., Any]]] = {}
-_LIBRARIES: dict[tuple[str, Operator], torch.library.Library] = {}
+_KERNELS: dict[str, Mapping[Operator, Callable[..., object]]] = {}
+# A registration lasts as long as its library. ``None`` stands for the fallback of a key.
+_LIBRARIES: dict[tuple[str, Operator | None], torch.library.Library] = {}
 
 
 @functools.cache
 def _register(key: str, operators: frozenset[Operator]) -> None:
-    """Registrations stay for good. They do nothing while their key is inactive."""
+    """Register ``_route`` for the operators, for the life of the process.
+
+    The registrations do nothing while their key is inactive.
+    """
     if (key, None) not in _LIBRARIES:
         _LIBRARIES[key, None] = torch.library.Library("_", "IMPL")
         _LIBRARIES[key, None].fallback(torch.library.fallthrough_kernel, key)
@@ -180,31 +199,36 @@ def _register(key: str, operators: frozenset[Operator]) -> None:
             library.impl(operator, functools.partial(_route, key, operator), key, with_keyset=True)
 
 
-def _route(key: str, operator: Operator, keys: Any, *args: Any, **kwargs: Any) -> Any:
+def _route(
+    key: str, operator: Operator, keys: DispatchKeys, *args: object, **kwargs: object
+) -> object:
     kernel = _KERNELS[key].get(operator)
-    return (
-        kernel(keys, *args, **kwargs) if kernel else pass_on(operator, key, keys, *args, **kwargs)
-    )
+    if kernel:
+        return kernel(keys, *args, **kwargs)
+    return pass_on(operator, key, keys, *args, **kwargs)
 
 
-def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None]:
-    """The device and dtype in the arguments of ``Tensor.to``."""
+def parse_to(*args: object, **kwargs: object) -> tuple[torch.device | None, torch.dtype | None]:
+    """Return the device and the dtype that these arguments of ``Tensor.to`` ask for."""
     device, dtype, *_ = _C._nn._parse_to(*args, **kwargs)
     return device, dtype
 
 
 def sdpa_priority() -> list[int]:
+    """Return the ``SDPBackend`` values in the order in which torch tries them."""
     order: list[int] = _C._get_sdp_priority_order()
     return order
 
 
 def set_key(key: str, active: bool) -> None:
+    """Switch a dispatch key on or off for this thread."""
     _C._dispatch_tls_set_dispatch_key_included(getattr(_KEYS, key), active)
     _C._dispatch_tls_set_dispatch_key_excluded(getattr(_KEYS, key), not active)
 
 
 @contextlib.contextmanager
 def key_active(key: str) -> Iterator[None]:
+    """Switch a dispatch key on within the context, and off after it."""
     set_key(key, True)
     try:
         yield
@@ -213,13 +237,16 @@ def key_active(key: str) -> Iterator[None]:
 
 
 def key_excluded(key: str) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which operators skip this dispatch key."""
     keys = _C.DispatchKeySet(getattr(_KEYS, key))
     guard: contextlib.AbstractContextManager[None] = _C._ExcludeDispatchKeyGuard(keys)
     return guard
 
 
-def pass_on(operator: Operator, key: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run the kernel below ``key``. Operators that it calls still come by ``key``."""
+def pass_on(
+    operator: Operator, key: str, keys: DispatchKeys, *args: object, **kwargs: object
+) -> object:
+    """Run the kernel below ``key``. Operators that it calls still pass through ``key``."""
     if shapes_only():  # torch's Python dispatcher would send it straight back
         with key_excluded(key):
             return operator(*args, **kwargs)
@@ -227,6 +254,6 @@ def pass_on(operator: Operator, key: str, keys: Any, *args: Any, **kwargs: Any) 
 
 
 def outside_modes() -> contextlib.AbstractContextManager[None]:
-    """Operators in this context reach no dispatch mode."""
+    """Return a context in which operators reach no dispatch mode."""
     guard: contextlib.AbstractContextManager[None] = _C._DisableTorchDispatch()
     return guard

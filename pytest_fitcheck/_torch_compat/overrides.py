@@ -12,22 +12,25 @@ import torch
 
 from .dispatch import Operator
 
-_C: Any = torch._C
+_C: Any = torch._C  # its stubs are incomplete, and differ between the supported releases
 _CPU = torch.device("cpu")
 _COPY = "aten::copy_"
 
 Kernel = Callable[..., object]
-"""It takes the dispatch keys, and then the operator's arguments."""
+"""A function that takes the dispatch keys, and then the operator's arguments."""
 
 INDUCTOR_ALLOCATOR = (_C._dynamo.guards, "_empty_strided_cuda")
-"""Compiled code allocates through this, and so past the dispatcher."""
+"""The owner and name of the function through which compiled code allocates, undispatched."""
 without_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = (
     _C.DisableTorchFunction
 )
 
 
 def cuda_operators() -> list[Operator]:
-    """Return the operators that launch kernels. ``copy_`` does so from a generic kernel."""
+    """Return the operators that launch CUDA kernels.
+
+    ``copy_`` is among them, though it launches them from a kernel that all backends share.
+    """
     found = []
     for name in dict.fromkeys([*_C._dispatch_get_registrations_for_dispatch_key("CUDA"), _COPY]):
         namespace, _, rest = name.partition("::")
@@ -40,11 +43,11 @@ def cuda_operators() -> list[Operator]:
 
 
 def override_cuda_kernel(operator: Operator, wrap: Callable[[Kernel], Kernel]) -> None:
-    """Replace an operator's CUDA kernel for good, with what ``wrap`` makes of it."""
+    """Replace an operator's CUDA kernel with ``wrap(kernel)``, for the life of the process."""
     kernel = wrap(torch.library.get_kernel(operator, "CUDA").call_boxed)
     library = _library(operator.namespace)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that a kernel is being overridden
+        warnings.simplefilter("ignore")  # torch warns of every override
         library.impl(operator, kernel, "CUDA", with_keyset=True, allow_override=True)
 
 

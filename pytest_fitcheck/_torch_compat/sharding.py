@@ -3,25 +3,36 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
+
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's shard of a DTensor, or else the tensor itself."""
+    """Return this rank's shard of a DTensor, or else the tensor itself."""
     part: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
     return part
 
 
-def fake_store() -> Any:
-    """Importing these registers the ``fake`` backend, and meta kernels for the collectives."""
+def fake_store() -> Store:
+    """Return a store for the ``fake`` process group.
+
+    The imports also register that backend, and meta kernels for the collectives.
+    """
     importlib.import_module("torch.distributed._tools.fake_collectives")
-    return importlib.import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
+    fake_pg = importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    store: Store = fake_pg.FakeStore()
+    return store
 
 
-def meta_sharding_patches() -> list[tuple[Any, str, Any]]:
-    """FSDP takes the meta device for a mistake, and DDP checks values across ranks."""
+def meta_sharding_patches() -> list[tuple[object, str, object]]:
+    """Return the owner, name and replacement of each function that stops sharding on meta.
+
+    FSDP rejects parameters on the meta device, and DDP compares values across ranks.
+    """
     package = "torch.distributed.fsdp._fully_shard"
     group = importlib.import_module(f"{package}._fsdp_param_group").FSDPParamGroup
     entry = importlib.import_module(f"{package}._fully_shard")
@@ -39,5 +50,5 @@ def meta_sharding_patches() -> list[tuple[Any, str, Any]]:
 
 
 def _first_chunk(tensor: torch.Tensor, ranks: int, dim: int) -> list[torch.Tensor]:
-    """Rank 0 reads only its own chunk, and making every rank's takes time."""
+    """Return only rank 0's chunk. It reads no other, and making every rank's takes time."""
     return [tensor.narrow(dim, 0, -(-tensor.size(dim) // ranks))]

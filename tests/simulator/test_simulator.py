@@ -8,7 +8,7 @@ from support import DEVICES, LLAMA_8B, TINY_LLAMA, measure, older, peak, simulat
 
 from pytest_fitcheck import Workload
 from pytest_fitcheck._core.units import GIB
-from pytest_fitcheck._simulator import generation, simulated
+from pytest_fitcheck._simulator import generation, simulated, tracer
 
 
 @pytest.mark.parametrize(("name", "mode"), CASES)
@@ -83,7 +83,8 @@ def test_a_prequantized_checkpoint_is_right_or_unknown(tmp_path):
     assert result.defaults["precision"] == "nf4"
     assert result.memory.breakdown["weights"] <= on_the_fly.memory.breakdown["weights"]
     other = simulate(stored("c", {"quantization_config": {"quant_method": "awq", "bits": 4}}))
-    assert (other.outcome, "awq" in other.message) == ("unknown", True)
+    assert other.outcome == "unknown"
+    assert "awq" in other.message
 
 
 def pretrained_8bit():
@@ -108,6 +109,21 @@ def test_cards_that_choose_the_same_kernels_share_a_trace(tiny, monkeypatch):
     for card in ("a100-80gb", "l4", "t4", "v100-16gb"):
         simulated.simulate(Workload(tiny, precision="fp16"), DEVICES[card], GIB, "one identity")
     assert traced == [DEVICES["a100-80gb"], DEVICES["t4"]]
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+@pytest.mark.parametrize(("repeats", "outcome"), [(100, "ok"), (2000, "unknown")])
+def test_a_loop_of_one_operator_stops_at_the_cap(monkeypatch, device, repeats, outcome):
+    def step(model, batch, optimizer):
+        for _ in range(repeats):
+            torch.ones(8, device=device)
+
+    monkeypatch.setattr(tracer, "_MAX_EVENTS", 2000)
+    workload = Workload(lambda: torch.nn.Linear(8, 8), step=step)
+    result = simulate(workload, "t4" if device == "cuda" else "cpu")
+    assert result.outcome == outcome, result.message
+    if outcome == "unknown":
+        assert "over 1,000 allocations" in result.message
 
 
 VISION = {

@@ -38,7 +38,8 @@ def test_no_other_module_reaches_into_torch():
 def test_storages_views_and_schemas():
     base = torch.zeros(4)
     assert compat.storage_id(base[1:]) == compat.storage_id(base) != compat.storage_id(base + 1)
-    assert (compat.is_view(base[1:]), compat.is_view(base)) == (True, False)
+    assert compat.is_view(base[1:])
+    assert not compat.is_view(base)
     assert compat.id_of_storage(base.untyped_storage()) == compat.storage_id(base)
     assert compat.has_storage(base)
     assert not compat.has_storage(base.to_sparse())
@@ -50,7 +51,8 @@ def test_storages_views_and_schemas():
 
 def test_writes_are_counted_and_a_losss_node_tells_its_reduction():
     tensor = torch.zeros(1, 2)
-    assert (compat.write_count(tensor), compat.write_count(tensor.add_(1))) == (0, 1)
+    assert compat.write_count(tensor) == 0
+    assert compat.write_count(tensor.add_(1)) == 1
     scores, labels = tensor.requires_grad_(), torch.tensor([0])
     for options, expected in [
         ({}, True),
@@ -71,13 +73,15 @@ def test_autograd_says_which_node_is_running():
     )
     result.backward()
     assert seen == [(number, True)]
-    assert (compat.running_node_number(), compat.current_graph_task()) == (-1, -1)
+    assert compat.running_node_number() == -1
+    assert compat.current_graph_task() == -1
 
 
 def test_a_spare_key_is_active_in_recomputation_and_inference_mode():
     calls = []
 
     def kernel(keys, *args):
+        assert isinstance(keys, compat.DispatchKeys)
         calls.append(1)
         return compat.pass_on(aten.sin.default, compat.KERNEL_KEY, keys, *args)
 
@@ -104,7 +108,8 @@ def test_modes_can_be_bypassed():
     seen = []
 
     class Mode(compat.DispatchMode):
-        def __torch_dispatch__(self, func: compat.Operator, types, args=(), kwargs=None):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            assert isinstance(func, compat.Operator)
             seen.append(func)
             return func(*args, **(kwargs or {}))
 
@@ -147,7 +152,8 @@ def test_what_sharding_relies_on():
         from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
         whole = distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)])
-        assert (compat.local_part(whole).shape, compat.has_storage(whole)) == ((2,), False)
+        assert compat.local_part(whole).shape == (2,)
+        assert not compat.has_storage(whole)
     finally:
         torch.distributed.destroy_process_group()
 
@@ -163,7 +169,9 @@ def test_a_compiled_module_is_told_apart_and_its_calls_are_seen(dynamo):
     layer, in_place, calls = torch.nn.ReLU(), torch.nn.ReLU(), []
     wrapped = torch.compile(layer, backend=compat.backend("aot_eager"))
     in_place.compile(backend="eager")
-    assert [compat.is_compiled(m) for m in (wrapped, in_place, layer)] == [True, True, False]
+    assert compat.is_compiled(wrapped)
+    assert compat.is_compiled(in_place)
+    assert not compat.is_compiled(layer)
     assert compat.uncompiled(wrapped) is layer
     for module in (wrapped, in_place):
         compat.before_compiled_call(module, lambda args, kwargs: calls.append(len(args)))
@@ -195,16 +203,15 @@ def test_a_backend_can_read_the_guards_on_a_dynamic_length(dynamo):
     source = torch.ones(32)
     compat.mark_dynamic(source, 0)
     torch.compile(lambda x: x + 1 if len(x) > 16 else x, backend=backend)(source)
-    assert [(guard.text, guard.first_failure(range(32, 1, -1))) for guard in guards] == [
-        ("length > 16", 16)
-    ]
+    [guard] = guards
+    assert guard.text == "length > 16"
+    assert guard.first_failure(range(32, 1, -1)) == 16
 
 
-@pytest.mark.parametrize("base", [compat.DispatchMode])
-def test_code_still_compiles_under_a_mode(dynamo, base):
+def test_code_still_compiles_under_a_mode(dynamo):
     seen, graphs = [], []
 
-    class Mode(base):
+    class Mode(compat.DispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             seen.append((func, compat.shapes_only()))
             return func(*args, **(kwargs or {}))
@@ -213,21 +220,34 @@ def test_code_still_compiles_under_a_mode(dynamo, base):
     compat.never_compiled(mode)
     with mode:
         torch.compile(lambda x: x.sin(), backend=lambda g, _: graphs.append(g) or g)(source)
-    assert (len(graphs), seen[-1]) == (1, (aten.sin.default, False))
+    assert len(graphs) == 1
+    operator, shapes_only = seen[-1]
+    assert operator is aten.sin.default
+    assert not shapes_only
 
 
 def test_fake_mode_is_noticed_and_takes_meta_literals():
     literal = torch.tensor([1.0], device="meta")
     with torch._subclasses.FakeTensorMode(), compat.meta_literals():
-        assert (compat.shapes_only(), (literal + 1).shape) == (True, (1,))
+        assert compat.shapes_only()
+        assert (literal + 1).shape == (1,)
 
 
 def test_inductor_allocates_through_the_function_that_is_replaced():
     from torch._inductor.codegen import wrapper
 
     assert "._empty_strided_cpu" in Path(wrapper.__file__).read_text()
-    with compat.visible_allocations():
-        assert torch._C._dynamo.guards._empty_strided_cpu([2], [1], torch.half).nbytes == 4
+    seen = []
+
+    class Mode(compat.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    with compat.visible_allocations(), Mode():
+        tensor = torch._C._dynamo.guards._empty_strided_cpu((2,), (1,), torch.half)
+    assert tensor.nbytes == 4
+    assert seen == [aten.empty_strided.default]
 
 
 def test_the_patched_functions_exist():

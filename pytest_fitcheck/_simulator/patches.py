@@ -1,11 +1,11 @@
-"""Python functions of torch and its libraries that would notice that the device is not there."""
+"""Replace the Python functions of torch and its libraries that need the real device."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -26,15 +26,19 @@ from .tracer import Tracer
 
 _META = torch.device("meta")
 
-Patch = tuple[Any, str, Any]
+Patch = tuple[object, str, object]
+"""An owner, the name of its attribute, and the replacement."""
 
 
 @contextlib.contextmanager
-def stand_ins(tracer: Tracer, *, compiles: bool) -> Iterator[None]:
-    """dynamo would trace into a replaced method, so a run that compiles keeps torch's own."""
-    patches = [*_device_calls(tracer), *_host_flags(tracer)]
+def device_patches(tracer: Tracer, *, compiles: bool) -> Iterator[None]:
+    """Apply every patch for the tracer's device.
+
+    dynamo would trace into a replaced method, so a run that ``compiles`` keeps torch's own.
+    """
+    patches = [*_device_call_patches(tracer), *_accelerator_flag_patches(tracer)]
     if not compiles:
-        patches += [*_moves(tracer), *_literals(), *_experts(tracer)]
+        patches += [*_move_patches(tracer), *_literal_patches(), *_expert_patches(tracer)]
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in patches:
             stack.enter_context(mock.patch.object(owner, name, replacement))
@@ -44,11 +48,13 @@ def stand_ins(tracer: Tracer, *, compiles: bool) -> Iterator[None]:
         yield
 
 
-def _moves(tracer: Tracer) -> list[Patch]:
-    """Whatever goes to an accelerator goes to the meta device, and values can be read back."""
-    to, to_list, to_numpy = torch.Tensor.to, torch.Tensor.tolist, torch.Tensor.numpy
+def _move_patches(tracer: Tracer) -> list[Patch]:
+    """Return patches that move tensors to meta in place of a card, and read their values back."""
+    to: Callable[..., torch.Tensor] = torch.Tensor.to
+    module_to: Callable[..., torch.nn.Module] = torch.nn.Module.to
+    to_list, to_numpy = torch.Tensor.tolist, torch.Tensor.numpy
 
-    def move(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def move(self: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
         if len(args) == 1 and not kwargs and isinstance(args[0], torch.dtype):
             return to(self, args[0])
         copy = kwargs.pop("copy", False)
@@ -65,14 +71,16 @@ def _moves(tracer: Tracer) -> list[Patch]:
         with compat.outside_modes():
             return tracer.values.demand(self) if self.is_meta else self
 
-    def move_module(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def move_module(self: torch.nn.Module, *args: object, **kwargs: object) -> torch.nn.Module:
         device, _ = compat.parse_to(*args, **kwargs)
-        leaves = device is not None and device.type == "cpu" and not tracer.on_cpu
-        if leaves and tracer.attribution.now()[0] != "load":
+        leaves_card = device is not None and device.type == "cpu" and not tracer.on_cpu
+        if leaves_card and tracer.attribution.now()[0] != "load":
             raise Undecidable("the step moves a model to the CPU; use the device that it is on")
         return module_to(self, *args, **kwargs)
 
-    module_to = torch.nn.Module.to
+    def format_tensor(self: torch.Tensor, spec: str) -> str:
+        return str(self) if self.dim() else format(self.item(), spec)
+
     return [
         (torch.nn.Module, "to", move_module),
         (torch.nn.Module, "cpu", lambda self: move_module(self, "cpu")),
@@ -82,26 +90,27 @@ def _moves(tracer: Tracer) -> list[Patch]:
         (torch.Tensor, "pin_memory", lambda self, *args, **kwargs: self),
         (torch.Tensor, "tolist", lambda self: to_list(read(self))),
         (torch.Tensor, "numpy", lambda self, **kwargs: to_numpy(read(self), **kwargs)),
-        (
-            torch.Tensor,
-            "__format__",
-            lambda self, spec: str(self) if self.dim() else format(self.item(), spec),
-        ),
+        (torch.Tensor, "__format__", format_tensor),
     ]
 
 
-def _literals() -> list[Patch]:
-    """Tensors made from Python data are built on the host, so that they keep their values."""
+def _literal_patches() -> list[Patch]:
+    """Return patches that build tensors from Python data on the host, to keep their values."""
 
-    def through_host(make: Any) -> Any:
-        def build(data: Any, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+    def through_host(make: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        def build(
+            data: object,
+            *args: object,
+            device: torch.device | str | int | None = None,
+            **kwargs: object,
+        ) -> torch.Tensor:
             if isinstance(data, torch.Tensor):
                 return make(data, *args, **kwargs).to(device)
-            learns = kwargs.pop("requires_grad", False)
+            requires_grad = bool(kwargs.pop("requires_grad", False))
             tensor = make(map_tensors(_literal, data), *args, device="cpu", **kwargs)
-            return tensor.to(torch.empty(0).device if device is None else device).requires_grad_(
-                learns
-            )
+            if device is None:
+                device = torch.empty(0).device  # the default device
+            return tensor.to(device).requires_grad_(requires_grad)
 
         return build
 
@@ -109,11 +118,11 @@ def _literals() -> list[Patch]:
         torch.empty(0)  # torch lists its factories on first use, and must find its own there
     tensor = through_host(torch.tensor)
 
-    def new_tensor(self: torch.Tensor, data: Any, **kwargs: Any) -> Any:
+    def new_tensor(self: torch.Tensor, data: object, **kwargs: object) -> torch.Tensor:
         return tensor(data, **{"dtype": self.dtype, "device": self.device, **kwargs})
 
     return [
-        # It only warns, and indexes with a list, which cannot be given values.
+        # This method only warns, but indexes with a list, whose values cannot be followed.
         (transformers.PreTrainedModel, "warn_if_padding_and_no_attention_mask", lambda *args: None),
         (torch, "tensor", tensor),
         (torch, "as_tensor", through_host(torch.as_tensor)),
@@ -121,12 +130,15 @@ def _literals() -> list[Patch]:
     ]
 
 
-def _literal(tensor: torch.Tensor) -> Any:
+def _literal(tensor: torch.Tensor) -> object:
     return tensor.tolist() if tensor.is_meta else tensor
 
 
-def _host_flags(tracer: Tracer) -> list[Patch]:
-    """transformers picks attention and masks by the accelerators of the machine that it is on."""
+def _accelerator_flag_patches(tracer: Tracer) -> list[Patch]:
+    """Return patches that show transformers the target's accelerator, not this machine's.
+
+    It picks attention kernels and masks by these flags.
+    """
     if tracer.on_cpu:
         return []
     modules = (transformers.integrations.sdpa_attention, transformers.masking_utils)
@@ -139,8 +151,11 @@ def _host_flags(tracer: Tracer) -> list[Patch]:
     ]
 
 
-def _experts(tracer: Tracer) -> list[Patch]:
-    """transformers' ``integrations/moe.py`` picks the experts' kernel by the weights' device."""
+def _expert_patches(tracer: Tracer) -> list[Patch]:
+    """Return patches that pick the experts' kernel for the target card.
+
+    transformers' ``integrations/moe.py`` picks it by the weights' device, which here is meta.
+    """
     moe = sys.modules.get("transformers.integrations.moe")
     if moe is None or not tracer.cuda_rules:
         return []
@@ -166,10 +181,11 @@ def _capability(device: Device) -> tuple[int, int] | None:
     return device.compute_capability
 
 
-def _device_calls(tracer: Tracer) -> list[Patch]:
+def _device_call_patches(tracer: Tracer) -> list[Patch]:
+    """Return patches for optimizers, gradient scalers, ``torch.cuda`` and int8 on a CPU."""
     scaler = torch.amp.GradScaler.__init__
 
-    def nothing(*args: Any, **kwargs: Any) -> None:
+    def nothing(*args: object, **kwargs: object) -> None:
         return None
 
     # A CPU runs optimizers one tensor at a time, unless asked for a fused kernel.
@@ -196,8 +212,11 @@ def _device_calls(tracer: Tracer) -> list[Patch]:
     if functions is not None:  # bitsandbytes' matmul trains in floating point on a CPU
         integer = functions.MatMul8bitLt.apply
 
-        def int8_product(*args: Any) -> Any:
-            return (functions.MatMul8bitFp.apply if args[-1].is_training else integer)(*args)
+        def int8_product(*args: Any) -> object:
+            state = args[-1]  # bitsandbytes' MatmulLtState
+            if state.is_training:
+                return functions.MatMul8bitFp.apply(*args)
+            return integer(*args)
 
         patches.append((functions.MatMul8bitLt, "apply", int8_product))
     return patches
