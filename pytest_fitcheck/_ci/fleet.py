@@ -1,48 +1,58 @@
-"""Sharing a suite among the lanes of a fleet, one lane to a card."""
+"""Splitting a suite into lanes: one CI job for each kind of card."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from .._core.decision import SKIPS, Verdict
 
 BEST_FIRST = (Verdict.INVALID, Verdict.FITS, Verdict.HEALED, Verdict.UNKNOWN, *SKIPS)
+"""``invalid`` leads because a mistake in a test must not be hidden by another card's verdict."""
 
 
 @dataclass(frozen=True)
 class Lanes:
+    """Which tests run on which card."""
+
     tests: Mapping[str, Sequence[str]]
     """The tests of each card that has any, smallest card first."""
     unplaced: Sequence[str]
     """Tests that no card can run."""
 
 
-def best_verdict(cases: Sequence[Mapping[str, Any]]) -> str:
-    """A test's verdict on its best card. A mistake is one on every card."""
-    return str(min((case["verdict"] for case in cases), key=BEST_FIRST.index))
+def best_verdict(verdicts: Iterable[str]) -> str:
+    """Return the verdict that counts for a test, given its verdict on each card."""
+    return str(min(verdicts, key=BEST_FIRST.index))
 
 
-def card_for(cases: Sequence[Mapping[str, Any]], cards: Sequence[str]) -> str | None:
-    """The smallest of the ascending ``cards`` that runs a test unchanged, or else healed."""
-    verdict = best_verdict(cases)
-    able = [
-        card for card in cards if any((c["target"], c["verdict"]) == (card, verdict) for c in cases)
-    ]
-    if verdict in SKIPS or not able:
+def card_for(verdicts: Mapping[str, str], cards: Sequence[str]) -> str | None:
+    """Return the card that should run a test, or ``None`` if none can.
+
+    ``verdicts`` has the test's verdict on each target, and ``cards`` ascend in size. The choice is
+    the smallest card that runs the test unchanged, or else healed. A test that is invalid or
+    unknown goes to the largest card with that verdict.
+    """
+    best = best_verdict(verdicts.values())
+    able = [card for card in cards if verdicts.get(card) == best]
+    if best in SKIPS or not able:
         return None
-    return able[0] if verdict in (Verdict.FITS, Verdict.HEALED) else able[-1]
+    return able[0] if best in (Verdict.FITS, Verdict.HEALED) else able[-1]
 
 
-def assign(tests: Mapping[str, Sequence[Mapping[str, Any]] | None], cards: Sequence[str]) -> Lanes:
-    """Each test comes with its cases: none if it is unmarked, ``None`` if it was never judged.
+def assign(tests: Mapping[str, Mapping[str, str] | None], cards: Sequence[str]) -> Lanes:
+    """Put each test in the lane of one of the ascending ``cards``.
 
-    A test is never judged when a skip mark stops it first, as ``skipif(not has_gpu)`` does.
+    Each test comes with its verdict on each target. The mapping is empty for an unmarked test,
+    which goes to the smallest card. It is ``None`` for a test that was never judged, because a
+    mark such as ``skipif(not has_gpu)`` stopped it first; that test goes to the largest card.
     """
     lanes: dict[str | None, list[str]] = {card: [] for card in (*cards, None)}
-    for test, cases in sorted(tests.items()):
-        lanes[cards[-1] if cases is None else card_for(cases, cards) if cases else cards[0]].append(
-            test
-        )
+    for test, verdicts in sorted(tests.items()):
+        if verdicts is None:
+            lanes[cards[-1]].append(test)
+        elif not verdicts:
+            lanes[cards[0]].append(test)
+        else:
+            lanes[card_for(verdicts, cards)].append(test)
     return Lanes({card: lanes[card] for card in cards if lanes[card]}, lanes[None])

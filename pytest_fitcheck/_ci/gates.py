@@ -10,31 +10,36 @@ from .._core.result import metered_source
 from .._core.units import MIB, format_apart
 
 CONDITIONS = ("unknown", "healed", "too_big", "unsupported", "drift", "nonfinite")
-_NOISE = MIB
+_SMALLEST_DRIFT = MIB
 
 
 @dataclass(frozen=True)
 class Gates:
+    """The conditions that fail a run: ``--fitcheck-fail-on`` and ``--fitcheck-max-skips``."""
+
     fail_on: Collection[str] = ()
     max_skips: int | None = None
 
     def tripped(self, found: Mapping[str, Sequence[str]]) -> list[str]:
-        """A line for each gate that trips. ``found`` has the tests that meet each condition."""
+        """Return a message for each gate that fails the run.
+
+        ``found`` lists the tests that meet each condition.
+        """
         lines = [
-            f"failing on {condition}: {_some(found[condition])}"
+            f"failing on {condition}: {_first_and_count(found[condition])}"
             for condition in CONDITIONS
             if condition in self.fail_on and found.get(condition)
         ]
         skipped = [test for verdict in SKIPS for test in found.get(verdict, ())]
         if self.max_skips is not None and len(skipped) > self.max_skips:
             limit = f"--fitcheck-max-skips={self.max_skips}"
-            lines.append(f"{len(skipped)} skipped, over {limit}: {_some(skipped)}")
+            lines.append(f"{len(skipped)} skipped, over {limit}: {_first_and_count(skipped)}")
         return lines
 
 
 def growth(now: int, before: int | None, tolerance: float, source: str) -> str | None:
-    """How a peak has drifted from the recorded one, if it has."""
-    if before is None or now <= before * (1 + tolerance) or now - before < _NOISE:
+    """Return a message if a peak has grown past the recorded one by more than ``tolerance``."""
+    if before is None or now <= before * (1 + tolerance) or now - before < _SMALLEST_DRIFT:
         return None
     new, old = format_apart(now, before)
     share = f" (+{now / before - 1:.0%})" if before else ""
@@ -42,8 +47,12 @@ def growth(now: int, before: int | None, tolerance: float, source: str) -> str |
 
 
 def misdeclared(need: int, declared: int | None, tolerance: float) -> str | None:
-    """Too low a declaration makes flakes. One over twice the need wastes lanes and skips."""
-    if declared is None or abs(need - declared) < _NOISE:
+    """Return a message if the declared memory is too far from the measured need.
+
+    Too low a figure lets the test run out of memory. One over twice the need skips the test on
+    cards that could run it, or sends it to a larger card than it needs.
+    """
+    if declared is None or abs(need - declared) < _SMALLEST_DRIFT:
         return None
     if declared / 2 <= need <= declared * (1 + tolerance):
         return None
@@ -52,5 +61,5 @@ def misdeclared(need: int, declared: int | None, tolerance: float) -> str | None
     return f"it declares {stated} and needs {measured} ({metered_source()}){advice}"
 
 
-def _some(tests: Sequence[str]) -> str:
+def _first_and_count(tests: Sequence[str]) -> str:
     return tests[0] + (f" and {len(tests) - 1} more" if len(tests) > 1 else "")

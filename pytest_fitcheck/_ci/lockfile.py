@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from .._core.device import Device
 from .._core.errors import InvalidInput
@@ -14,7 +13,7 @@ from .._core.result import MEASURED, SIMULATED
 VERSION = 1
 
 Peaks = dict[str, dict[str, dict[str, int]]]
-"""Source, then device, then node id."""
+"""Bytes by source, then by kind of device, then by node id."""
 
 
 @dataclass(frozen=True)
@@ -24,17 +23,18 @@ class Recorded:
     peaks: Peaks
 
     def peak(self, nodeid: str, device_kind: str, source: str = MEASURED) -> int | None:
+        """Return the test's recorded peak on this kind of device, if it has one."""
         return self.peaks[source].get(device_kind, {}).get(nodeid)
 
     def need(self, nodeid: str, device_kind: str, device: Device) -> int | None:
-        """Return the test's peak on this kind of device, with the device's context."""
+        """Return the test's measured peak on this kind of device plus the device's context."""
         peak = self.peak(nodeid, device_kind)
         return None if peak is None else peak + device.context_bytes
 
     def likely_need(self, nodeid: str, device_kind: str, device: Device) -> int | None:
-        """Return the need on this kind of card, or else by the largest peak on any other.
+        """Return the need on this kind of card, or else estimate it from the other cards' peaks.
 
-        Another card's peak can choose a lane, but is no evidence for a skip.
+        Another card's peak is good enough to choose a lane, but is no evidence for a skip.
         """
         kinds = [kind for kind in self.peaks[MEASURED] if kind != "cpu" and device.kind != "cpu"]
         others = filter(None, (self.need(nodeid, kind, device) for kind in kinds))
@@ -43,7 +43,11 @@ class Recorded:
 
 
 def read_peaks(path: Path) -> Peaks:
-    """Empty if there is no file. Raises ``InvalidInput`` for one that must not be overwritten."""
+    """Return the peaks in a lock file, or empty tables if there is no file.
+
+    Raise ``InvalidInput`` if it is unreadable, damaged or of a newer format, so that it is never
+    overwritten.
+    """
     try:
         raw = path.read_bytes()
     except FileNotFoundError:
@@ -65,14 +69,18 @@ def read_peaks(path: Path) -> Peaks:
     for source, devices in data.items():
         if source not in (MEASURED, SIMULATED):
             raise _damaged(path, f"{source!r} is no source")
-        if fault := _fault(devices, 2):
+        if fault := _first_bad_entry(devices, 2):
             raise _damaged(path, f"{source!r}{fault}")
     return {MEASURED: {}, SIMULATED: {}, **data}
 
 
 def merged(old: Peaks, new: Peaks) -> str:
-    """The text of a file with both, one test to a line. Nothing is ever dropped."""
-    data: dict[str, Any] = {"version": VERSION}
+    """Return the text of a lock file with the ``old`` peaks updated by the ``new``.
+
+    No entry is dropped, since a run may cover only some tests. One test to a line keeps diffs
+    short.
+    """
+    data: dict[str, object] = {"version": VERSION}
     for source, devices in old.items():
         fresh = new.get(source, {})
         data[source] = {
@@ -82,13 +90,16 @@ def merged(old: Peaks, new: Peaks) -> str:
     return json.dumps(data, indent=1) + "\n"
 
 
-def _fault(value: Any, depth: int) -> str | None:
-    """The way to the first entry that is wrong, and what is wrong with it."""
+def _first_bad_entry(value: object, depth: int) -> str | None:
+    """Return the keys that lead to the first bad entry, and what is wrong with it.
+
+    ``value`` should be ``depth`` levels of tables around byte counts.
+    """
     if not depth:
         return None if type(value) is int and value >= 0 else " is not a whole number of bytes"
     if not isinstance(value, dict):
         return " is not a table"
-    faults = ((key, _fault(inner, depth - 1)) for key, inner in value.items())
+    faults = ((key, _first_bad_entry(inner, depth - 1)) for key, inner in value.items())
     return next((f" > {key!r}{fault}" for key, fault in faults if fault), None)
 
 

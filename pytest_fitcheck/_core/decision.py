@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 from .result import Memory, StrEnum
 from .workload import Workload
 
 
 class Verdict(StrEnum):
+    """Whether a workload can run on a target. docs/reference.md explains each value."""
+
     FITS = "fits"
     HEALED = "healed"
     TOO_BIG = "too_big"
@@ -20,10 +22,33 @@ class Verdict(StrEnum):
 
 
 SKIPS = (Verdict.TOO_BIG, Verdict.UNSUPPORTED)
+"""The verdicts that skip a test."""
+
+
+class Strategy(StrEnum):
+    """Why a dry run was made. The values appear in reports, as an attempt's ``strategy``."""
+
+    REQUESTED = "requested"
+    BATCH_SEARCH = "batch search"
+    SMALLER_BATCH = "smaller batch"
+    CHECKPOINTING = "checkpointing"
+    SHORTER_SEQUENCE = "shorter sequence"
+    OTHER_PRECISION = "other precision"
+    LORA = "LoRA"
+    LORA_TARGETS = "LoRA targets"
+    OTHER_ATTENTION = "other attention"
+    EAGER = "eager"
+    FINITE_VALUES = "finite values"
+    # These check whether a later saving has made an earlier one unnecessary.
+    TAKE_BACK_BATCH_SIZE = "take back batch_size"
+    TAKE_BACK_CHECKPOINTING = "take back checkpointing"
+    TAKE_BACK_SEQ_LEN = "take back seq_len"
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Need:
+    """The memory figures that an attempt and a decision share."""
+
     required_bytes: int | None = None
     """The smallest device that the workload fits, loading and context included."""
     required_source: str | None = None
@@ -39,6 +64,7 @@ class Attempt(_Need):
     result: str
     """``ok``, ``oom``, ``unsupported``, ``invalid`` or ``unknown``."""
     strategy: str
+    """Why it was made, such as ``requested`` or ``smaller batch``."""
     source: str
     message: str
     tight: bool
@@ -81,7 +107,7 @@ class Decision(_Need):
     """``meta``, ``virtual`` or ``device``; ``None`` for a declared or recorded figure."""
 
     def describe(self) -> dict[str, Any]:
-        """The decision as plain JSON data."""
+        """Return the decision as plain JSON data."""
         effective = self.effective.describe()
         return {"target": self.target, "verdict": self.verdict, **vars(self)} | {
             "verdict": str(self.verdict),
@@ -96,19 +122,45 @@ class Decision(_Need):
         }
 
 
-def need(memory: Memory | None) -> dict[str, Any]:
-    """The fields of an attempt that come from its memory."""
+class NeedFields(TypedDict, total=False):
+    """The keyword arguments that ``Attempt`` and ``Decision`` both take from a ``Memory``."""
+
+    required_bytes: int
+    required_source: str
+    required_is_lower_bound: bool
+    peak_allocated_bytes: int | None
+
+
+class DetailFields(TypedDict, total=False):
+    """The keyword arguments that only ``Decision`` takes from a ``Memory``."""
+
+    peak_reserved_bytes: int | None
+    breakdown: Mapping[str, int]
+    phases: Mapping[str, int]
+    peak_module: str | None
+    timeline: Sequence[Sequence[int]]
+
+
+def need_fields(memory: Memory | None) -> NeedFields:
+    """Return the fields that say how much memory is needed, or none if that is not known."""
     if memory is None:
-        return {}
-    return {
-        "required_bytes": memory.required_bytes,
-        "required_source": memory.source,
-        "required_is_lower_bound": memory.at_least,
-        "peak_allocated_bytes": memory.peak_allocated_bytes,
-    }
+        return NeedFields()
+    return NeedFields(
+        required_bytes=memory.required_bytes,
+        required_source=memory.source,
+        required_is_lower_bound=memory.at_least,
+        peak_allocated_bytes=memory.peak_allocated_bytes,
+    )
 
 
-def figures(memory: Memory | None) -> dict[str, Any]:
-    """The fields of a decision that come from its memory."""
-    names = ("peak_reserved_bytes", "breakdown", "phases", "peak_module", "timeline")
-    return need(memory) | {name: getattr(memory, name) for name in names if memory}
+def detail_fields(memory: Memory | None) -> DetailFields:
+    """Return the fields that say where the memory goes, or none if that is not known."""
+    if memory is None:
+        return DetailFields()
+    return DetailFields(
+        peak_reserved_bytes=memory.peak_reserved_bytes,
+        breakdown=memory.breakdown,
+        phases=memory.phases,
+        peak_module=memory.peak_module,
+        timeline=memory.timeline,
+    )

@@ -11,6 +11,8 @@ from .result import StrEnum
 
 
 class ErrorKind(StrEnum):
+    """The causes of failure that ``classify_error`` tells apart."""
+
     OOM = "oom"
     HOST_OOM = "host_oom"
     DEVICE_ASSERT = "device_assert"
@@ -39,7 +41,7 @@ _BY_TYPE = {
     "LocalEntryNotFoundError": ErrorKind.MODEL_UNAVAILABLE,
     "OfflineModeIsEnabled": ErrorKind.MODEL_UNAVAILABLE,
 }
-# These quote a name that the program chose, which may be any words at all.
+# Their messages quote a name from the user's program, which could match a pattern by accident.
 _QUOTING = (AttributeError, NameError, KeyError, SyntaxError, FileNotFoundError)
 _BAD_CALL = re.compile(r"unexpected keyword argument|required (positional|keyword-only) argument")
 # An error without a kind of its own is about quantization if one of these raised it.
@@ -75,7 +77,7 @@ _PATTERNS = {
         r"(?:cuda|hip)Error(?:MemoryAllocation|OutOfMemory)|CUDA_ERROR_OUT_OF_MEMORY",
         r"_ERROR_OUT_OF_DEVICE_MEMORY|^Invalid buffer size: [\d.]+ [GM]i?B",
         r"\bno executable batch size\b",
-        # On a MIG slice the allocator trips over NVML while it words its own error.
+        # On a MIG slice the allocator fails an NVML call while it builds its own message.
         r"NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CachingAllocator",
     ),
     ErrorKind.MODEL_UNAVAILABLE: (
@@ -157,7 +159,7 @@ _PATTERNS = {
 
 
 def classify_error(exc: BaseException) -> ErrorKind:
-    """The kind of an exception, by its type, its message and the chain of its causes.
+    """Return the kind of an exception, judged by its type, its message and its causes.
 
     The outermost exception that has a kind decides. A message that could have several causes,
     such as "index out of range in self", is ``other``.
@@ -169,7 +171,7 @@ def classify_error(exc: BaseException) -> ErrorKind:
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """An exception and those that led to it, as a traceback would show them."""
+    """Yield an exception, then each that led to it, leaving out those that a traceback hides."""
     seen: set[int] = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -178,6 +180,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _kind(error: BaseException) -> ErrorKind:
+    """Return the kind of one exception, ignoring its causes."""
     for base in type(error).__mro__:
         if base.__name__ in _BY_TYPE:
             return _BY_TYPE[base.__name__]
@@ -187,7 +190,7 @@ def _kind(error: BaseException) -> ErrorKind:
     for kind, patterns in _PATTERNS.items():
         if any(re.search(pattern, message, re.IGNORECASE) for pattern in patterns):
             return kind
-    # RMM raises MemoryError for any CUDA failure, a poisoned context included.
+    # RMM raises MemoryError for any CUDA failure, even one that has nothing to do with memory.
     if isinstance(error, MemoryError) and not re.search(_BACKEND, message, re.IGNORECASE):
         return ErrorKind.HOST_OOM
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

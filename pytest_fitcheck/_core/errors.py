@@ -5,10 +5,9 @@ from __future__ import annotations
 import difflib
 import operator
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 LARGEST_SIZE = 2**63 - 1
-"""Of a tensor's dimension, and of its storage in bytes."""
+"""The most that torch accepts for a tensor's dimension, or for its storage in bytes."""
 
 
 class FitcheckError(Exception):
@@ -17,7 +16,7 @@ class FitcheckError(Exception):
     ``fix`` holds the change of workload fields that removes the cause, if one is known.
     """
 
-    def __init__(self, message: str, *, fix: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, message: str, *, fix: Mapping[str, object] | None = None) -> None:
         super().__init__(message)
         self.fix = dict(fix or {})
 
@@ -39,7 +38,7 @@ class WaitExpired(FitcheckError):
 
 
 class Undecidable(FitcheckError):
-    """There is no answer. ``transient`` says that asking again may give one."""
+    """Whether the workload fits cannot be told. If ``transient``, a retry may tell."""
 
     def __init__(self, message: str, *, transient: bool = False) -> None:
         super().__init__(message)
@@ -47,12 +46,12 @@ class Undecidable(FitcheckError):
 
 
 def nearest(value: object, choices: Iterable[str], *, count: int = 1) -> list[str]:
-    """The valid names that look most like ``value``, best first."""
+    """Return up to ``count`` choices that look most like ``value``, best first."""
     return difflib.get_close_matches(str(value).lower(), list(choices), n=count, cutoff=0.5)
 
 
 def unknown_name(what: str, value: object, choices: Iterable[str]) -> InvalidInput:
-    """The error for a misspelt name: it offers the nearest valid one, or else all of them."""
+    """Return the error for a misspelt name, offering the nearest choice or else all of them."""
     names = list(choices)
     close = nearest(value, names)
     hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
@@ -60,15 +59,18 @@ def unknown_name(what: str, value: object, choices: Iterable[str]) -> InvalidInp
 
 
 def one_line(error: BaseException, limit: int = 300) -> str:
-    """``Type: message`` on a single line of bounded length."""
+    """Return ``Type: message`` on one line, with the message cut to ``limit`` characters."""
     text = " ".join(str(error).split())
     if len(text) > limit:
         text = text[: limit - 3] + "..."
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
-def require_count(name: str, value: Any) -> int:
-    """``value`` as an int. numpy's integers pass, and booleans do not."""
+def require_count(name: str, value: object) -> int:
+    """Return ``value`` as a positive int, or raise ``InvalidInput``.
+
+    numpy's integers are accepted, and booleans are not.
+    """
     if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
         raise InvalidInput(f"{name} must be a whole number of at least 1, not {value!r}")
     if operator.index(value) > LARGEST_SIZE:

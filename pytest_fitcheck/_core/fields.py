@@ -7,10 +7,13 @@ import json
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 from .errors import InvalidInput, require_count, unknown_name
 from .units import parse_size
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 FLOATS = ("fp32", "fp16", "bf16")
 MIXED = ("fp16-mixed", "bf16-mixed")
@@ -70,26 +73,30 @@ _TASK_SPELLINGS = {
     "text-classification": "sequence-classification",
 }
 
-Parser = Callable[[str, Any], Any]
+Parser = Callable[[str, object], object]
+"""Takes a field's name and value, and returns the canonical value or raises ``InvalidInput``."""
 
 
-def is_config(value: object) -> bool:
-    """Whether ``value`` is a transformers config, told without importing transformers."""
+def is_config(value: object) -> TypeGuard[PretrainedConfig]:
+    """Return whether ``value`` is a transformers config, without importing transformers."""
     return any(base.__name__.lower() == "pretrainedconfig" for base in type(value).__mro__)
 
 
 def is_torch_dtype(value: object) -> bool:
+    """Return whether ``value`` is a ``torch.dtype``, without importing torch."""
     return (type(value).__module__, type(value).__name__) == ("torch", "dtype")
 
 
 def precision_name(value: object) -> str | None:
-    """The canonical name of a precision or a floating torch dtype, if it is one."""
+    """Return the canonical name of a precision or a floating torch dtype, or else ``None``."""
     name = _PRECISION_NAMES.get(str(value).strip().lower().removeprefix("torch.").replace("_", "-"))
-    return None if is_torch_dtype(value) and name not in FLOATS else name
+    if is_torch_dtype(value) and name not in FLOATS:  # torch.int8 does not mean LLM.int8
+        return None
+    return name
 
 
 def _precision(*allowed: str) -> Parser:
-    def parse(field: str, value: Any) -> str:
+    def parse(field: str, value: object) -> str:
         name = precision_name(value)
         if name is None or name not in allowed:
             raise unknown_name(field, value, allowed)
@@ -99,9 +106,10 @@ def _precision(*allowed: str) -> Parser:
 
 
 def _choice(*allowed: str, spellings: Mapping[str, str] | None = None) -> Parser:
+    """Return a parser for one of some names, which ignores case and takes ``-`` for ``_``."""
     names = {name.replace("_", "-"): name for name in allowed} | dict(spellings or {})
 
-    def parse(field: str, value: Any) -> str:
+    def parse(field: str, value: object) -> str:
         name = names.get(str(value).lower().replace("_", "-"))
         if name is None:
             raise unknown_name(field, value, allowed)
@@ -111,7 +119,9 @@ def _choice(*allowed: str, spellings: Mapping[str, str] | None = None) -> Parser
 
 
 def _count_or(*words: str) -> Parser:
-    def parse(field: str, value: Any) -> int | str:
+    """Return a parser for a positive whole number or one of ``words``."""
+
+    def parse(field: str, value: object) -> int | str:
         if not isinstance(value, str):
             return require_count(field, value)
         if value not in words:
@@ -122,20 +132,22 @@ def _count_or(*words: str) -> Parser:
     return parse
 
 
-def _text(field: str, value: Any) -> str:
+def _text(field: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise InvalidInput(f"{field} must be text, not {value!r}")
     return str(os.fspath(value))
 
 
-def _flag(field: str, value: Any) -> bool:
+def _flag(field: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise InvalidInput(f"{field} must be True or False, not {value!r}")
     return value
 
 
 def _function(*parameters: str) -> Parser:
-    def parse(field: str, value: Any) -> Any:
+    """Return a parser for a function that can be called with these positional parameters."""
+
+    def parse(field: str, value: object) -> object:
         expected = f"{field} must be a module-level function of ({', '.join(parameters)})"
         if not callable(value):
             raise InvalidInput(f"{expected}, not {value!r}")
@@ -150,7 +162,7 @@ def _function(*parameters: str) -> Parser:
     return parse
 
 
-def _model(field: str, value: Any) -> Any:
+def _model(field: str, value: object) -> object:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if (isinstance(value, str) and value.strip()) or is_config(value):
@@ -164,7 +176,7 @@ def _model(field: str, value: Any) -> Any:
     )
 
 
-def _lora(field: str, value: Any) -> bool | int | dict[str, Any]:
+def _lora(field: str, value: object) -> bool | int | dict[str, object]:
     if isinstance(value, bool):
         return value
     if hasattr(value, "__index__"):
@@ -173,14 +185,14 @@ def _lora(field: str, value: Any) -> bool | int | dict[str, Any]:
         raise InvalidInput(
             f"{field} must be True, False, a rank or a dict of LoraConfig arguments, not {value!r}"
         )
-    try:
-        arguments: dict[str, Any] = json.loads(json.dumps(dict(value), default=sorted))
+    try:  # The round trip copies the arguments, and turns sets and tuples into lists.
+        arguments: dict[str, object] = json.loads(json.dumps(dict(value), default=sorted))
     except TypeError:
         raise InvalidInput(f"{field} may hold only numbers, text, lists and dicts") from None
     return arguments or True
 
 
-def _lora_targets(field: str, value: Any) -> str | tuple[str, ...]:
+def _lora_targets(field: str, value: object) -> str | tuple[str, ...]:
     if isinstance(value, str) and value:
         return value
     if isinstance(value, Collection) and value and all(isinstance(v, str) for v in value):
@@ -188,7 +200,7 @@ def _lora_targets(field: str, value: Any) -> str | tuple[str, ...]:
     raise InvalidInput(f"{field} must be a list of module names or one pattern, not {value!r}")
 
 
-def _heal(field: str, value: Any) -> bool | str | tuple[str, ...]:
+def _heal(field: str, value: object) -> bool | str | tuple[str, ...]:
     if isinstance(value, bool):
         return value
     if isinstance(value, str):
@@ -209,7 +221,7 @@ def _heal(field: str, value: Any) -> bool | str | tuple[str, ...]:
 _one_device = _choice(*DEVICES, spellings={"cuda:0": "cuda", "xpu:0": "xpu", "mps:0": "mps"})
 
 
-def _device(field: str, value: Any) -> str | tuple[str, ...]:
+def _device(field: str, value: object) -> str | tuple[str, ...]:
     if index := re.fullmatch(r"(cuda|xpu):([1-9]\d*)", str(value)):
         better = f'device="{index[1]}", gpus={int(index[2]) + 1}'
         raise InvalidInput(f"{field} names a kind of device; for {index[0]}, write {better}")
@@ -226,7 +238,7 @@ def _device(field: str, value: Any) -> str | tuple[str, ...]:
     return kinds
 
 
-def _compile(field: str, value: Any) -> bool | str:
+def _compile(field: str, value: object) -> bool | str:
     if isinstance(value, bool | str) and value in (True, False, "fullgraph", "dynamic"):
         return value
     raise InvalidInput(f'{field} must be True, False, "fullgraph" or "dynamic", not {value!r}')

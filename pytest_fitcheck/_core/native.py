@@ -20,7 +20,7 @@ from .errors import Unsupported
 
 
 def find_compiler() -> tuple[str, ...]:
-    """Return the compiler's command. Raise ``Unsupported`` with the cause and the cure."""
+    """Return the C compiler's command, or raise ``Unsupported`` saying how to get one."""
     if sys.platform != "linux":
         raise Unsupported(f"it needs Linux, and this is {sys.platform}; use a Linux container")
     named = shlex.split(os.environ.get("CC", ""))
@@ -34,9 +34,10 @@ def find_compiler() -> tuple[str, ...]:
 def built_once(
     name: str, sources: Sequence[Path], build: Callable[[Path], None], options: Sequence[str] = ()
 ) -> Path:
-    """Return the folder that ``build`` fills, and call it unless an earlier run has.
+    """Return a cached folder of compiled code, calling ``build`` to fill it if there is none.
 
-    The folder is whole or absent. Raise ``Unsupported`` if it cannot be made.
+    The cache key covers the sources, the options and the platform. The folder is renamed into
+    place, so no process sees it half built. Raise ``Unsupported`` if it cannot be made.
     """
     import filelock
 
@@ -62,7 +63,7 @@ def built_once(
 
 
 def compile_c(compiler: Sequence[str], folder: Path, *arguments: str) -> None:
-    """Run the compiler in a folder. Raise ``Unsupported`` with its first error."""
+    """Run the compiler in a folder. If it fails, raise ``Unsupported`` with its first error."""
     command = [*compiler, "-std=gnu11", "-fPIC", "-w", *arguments]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if done.returncode:
@@ -75,7 +76,7 @@ def compile_c(compiler: Sequence[str], folder: Path, *arguments: str) -> None:
 
 
 def _private_folder() -> Path:
-    """Return a folder for code that will be loaded, so nobody else may be able to change it."""
+    """Return a folder that only this user can write, since code will be loaded from it."""
     assert sys.platform == "linux"
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     choices = [

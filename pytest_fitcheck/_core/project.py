@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate")
 _INSTALLED = re.compile(r"[\\/](?:site|dist)-packages[\\/]")
@@ -22,12 +21,18 @@ _NOT_PROJECT = (
 
 @functools.lru_cache(maxsize=8192)
 def is_project_file(path: str) -> bool:
-    """Editable installs count as the project: their code changes while their version stays."""
+    """Return whether a path is outside Python, the installed packages and fitcheck.
+
+    Editable installs count as the project, because their code changes while their version stays.
+    """
     absolute = os.path.isabs(path)  # noqa: PTH117
     return absolute and not path.startswith(_NOT_PROJECT) and not _INSTALLED.search(path)
 
 
-def is_users_module(namespace: Mapping[str, Any]) -> bool:
-    """Whether these are the globals of a project's module, and not of an editable library."""
+def is_users_module(namespace: Mapping[str, object]) -> bool:
+    """Return whether these globals belong to a module of the user's project.
+
+    Modules of ``LIBRARIES`` never do, even in an editable install.
+    """
     file, package = namespace.get("__file__"), str(namespace.get("__name__")).partition(".")[0]
     return isinstance(file, str) and is_project_file(file) and package not in LIBRARIES

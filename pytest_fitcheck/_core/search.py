@@ -11,7 +11,10 @@ Measure = Callable[[int], tuple[bool, int | None]]
 
 
 def divisors(number: int) -> list[int]:
-    """In ascending order. Of an absurd number, only those under 10,000 and their partners."""
+    """Return a number's divisors in ascending order.
+
+    To stay quick on a huge number, it leaves out pairs of divisors that are both over 10,000.
+    """
     small = [d for d in range(1, min(isqrt(number), 10_000) + 1) if number % d == 0]
     return sorted({*small, *(number // d for d in small)})
 
@@ -25,18 +28,21 @@ def largest_passing(
     guess: int | None = None,
     may_continue: Callable[[], bool] = lambda: True,
 ) -> int | None:
-    """The largest of the ascending ``values`` that passes, if any does.
+    """Return the largest of the ascending ``values`` that passes, or ``None`` if none does.
 
     A ``guess`` is tried first, and then its neighbour. Memory is close to linear in the value, so
     later tries are predicted from the two needs nearest the budget, those in ``needs`` included.
     The search ends when a value has passed and the next has failed. It bisects when there is
-    nothing to predict from, and when three tries in a row have fallen on one side.
+    nothing to predict from, and when three tries in a row have all passed or all failed.
     """
     known = dict(needs or {})
     low, high = -1, len(values)  # values[low] passes, values[high] does not
-    streak = tries = 0
+    streak = 0  # passes in a row if positive, failures in a row if negative
+    tries = 0
     while high - low > 1 and may_continue():
-        estimate = guess if guess is not None and tries < 2 else _crossing(known, budget)
+        estimate: float | None = guess
+        if guess is None or tries >= 2:
+            estimate = _value_at_budget(known, budget)
         if estimate is None or abs(streak) >= 3:
             index, streak = (low + high) // 2, 0
         else:
@@ -52,7 +58,8 @@ def largest_passing(
     return values[low] if low >= 0 else None
 
 
-def _crossing(needs: Mapping[int, int], budget: int | None) -> float | None:
+def _value_at_budget(needs: Mapping[int, int], budget: int | None) -> float | None:
+    """Estimate the value that needs exactly ``budget``, by a line through the two nearest needs."""
     if budget is None or len(needs) < 2:
         return None
     near, far = sorted(needs, key=lambda value: abs(needs[value] - budget))[:2]

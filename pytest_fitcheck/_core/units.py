@@ -16,7 +16,7 @@ _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*([A-Za-z]*)\s*")
 
 
 def parse_size(value: object) -> int:
-    """Bytes in ``"12GiB"``, ``"1.5 GB"`` or a number of bytes.
+    """Return the bytes in ``"12GiB"``, ``"1.5 GB"`` or a number, or raise ``InvalidInput``.
 
     A bare number under 1 KiB is refused: whoever writes ``12`` means gigabytes.
     """
@@ -40,7 +40,7 @@ def parse_size(value: object) -> int:
 
 
 def format_size(size: int | None, *, digits: int = 1) -> str:
-    """``"14.6 GiB"``, or ``"unknown"`` for a figure that could not be read."""
+    """Return a size as in ``"14.6 GiB"``, or ``"unknown"`` for ``None``."""
     if size is None:
         return "unknown"
     for unit, scale in _BINARY.items():
@@ -50,7 +50,7 @@ def format_size(size: int | None, *, digits: int = 1) -> str:
 
 
 def format_apart(first: int, second: int) -> tuple[str, str]:
-    """Two sizes, with as many digits as it takes to tell them apart."""
+    """Format two sizes with as many decimals, up to three, as it takes to tell them apart."""
     for digits in (1, 2, 3):
         pair = format_size(first, digits=digits), format_size(second, digits=digits)
         if pair[0] != pair[1] or first == second:
@@ -59,4 +59,5 @@ def format_apart(first: int, second: int) -> tuple[str, str]:
 
 
 def round_up(size: int, multiple: int) -> int:
+    """Return the smallest multiple of ``multiple`` that is at least ``size``."""
     return -(-size // multiple) * multiple

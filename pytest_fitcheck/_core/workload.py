@@ -10,7 +10,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from .errors import InvalidInput, unknown_name
-from .fields import MIXED, PARSERS, QUANTIZED, is_config
+from .fields import PARSERS, QUANTIZED, is_config
 
 DEFAULT_SEQ_LEN = 128
 
@@ -43,7 +43,7 @@ class Workload:
     dataset: Any = None
     text_field: str | None = None
     inputs: Callable[..., Any] | None = None
-    step: Callable[..., Any] | None = None
+    step: Callable[..., object] | None = None
     device: Any = None
     memory: Any = None
     gpus: int | None = None
@@ -55,18 +55,19 @@ class Workload:
     heal: bool | str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        self._settle(dict(vars(self)))
+        self._set_fields(dict(vars(self)))
 
-    def _settle(self, given: Mapping[str, Any]) -> None:
-        """Check and take the ``given`` values, and fill in the fields that follow from them."""
+    def _set_fields(self, given: Mapping[str, object]) -> None:
+        """Validate and store the ``given`` values, then fill in the fields that depend on them."""
         values = vars(self)
         for name, value in given.items():
             if name not in DEFAULTS:
                 raise unknown_name("field", name, [*DEFAULTS, "params"])
             default = DEFAULTS[name]
-            values[name] = (
-                default if value is None or value is default else PARSERS[name](name, value)
-            )
+            if value is None or value is default:
+                values[name] = default
+            else:
+                values[name] = PARSERS[name](name, value)
         if self.precision == "qlora4bit":
             values.update(precision="nf4", lora=self.lora or True)
         if isinstance(self.seq_len, str) and self.dataset is None:
@@ -78,76 +79,84 @@ class Workload:
     def __hash__(self) -> int:
         return hash(json.dumps(self.describe(), sort_keys=True))
 
-    def replace(self, **changes: Any) -> Workload:
-        """A copy with some fields changed."""
-        return _built(vars(self), changes) if changes else self
+    def replace(self, **changes: object) -> Workload:
+        """Return a copy with some fields changed."""
+        return _copy_with(vars(self), changes) if changes else self
 
     def describe(self) -> dict[str, Any]:
-        """Every field as plain JSON data, with functions and configs given by name."""
+        """Return every field as plain JSON data, with functions and configs given by name."""
         fields = vars(self)
-        return fields | {name: _plain(fields[name]) for name in _NOT_PLAIN}
+        return fields | {name: _as_json_data(fields[name]) for name in _NOT_PLAIN}
 
 
 _NOT_PLAIN = ("model", "inputs", "step", "lora_targets", "device", "heal")
-DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(Workload)}
+DEFAULTS: dict[str, object] = {field.name: field.default for field in dataclasses.fields(Workload)}
 
 
-def from_fields(fields: Mapping[str, Any]) -> Workload:
-    """Like the constructor, but a misspelt field gets the nearest valid name."""
-    return _built(DEFAULTS, fields)
+def from_fields(fields: Mapping[str, object]) -> Workload:
+    """Build a workload. For a misspelt field, raise ``InvalidInput`` with the nearest name."""
+    return _copy_with(DEFAULTS, fields)
 
 
-def _built(checked: Mapping[str, Any], given: Mapping[str, Any]) -> Workload:
-    """Every case makes several copies, so only what is new is checked."""
+def _copy_with(checked: Mapping[str, object], given: Mapping[str, object]) -> Workload:
+    """Build a workload from ``checked`` values and ``given`` ones, validating only the latter.
+
+    Every case makes several copies, and validating all fields each time would be slow.
+    """
     workload = object.__new__(Workload)
     vars(workload).update(checked)
-    workload._settle(given)
+    workload._set_fields(given)
     return workload
 
 
-def changes(before: Workload, after: Workload) -> dict[str, Any]:
-    """The fields of ``after`` that differ from ``before``."""
+def changes(before: Workload, after: Workload) -> dict[str, object]:
+    """Return the fields of ``after`` that differ from ``before``."""
     pairs = zip(vars(before).values(), vars(after).items(), strict=True)
     # Identity goes first, because some configs raise when they are compared.
     return {name: new for old, (name, new) in pairs if new is not old and new != old}
 
 
 def open_sizes(workload: Workload) -> dict[str, str]:
-    """The sizes that are given as a word, such as ``"max"``, and still have to become numbers."""
+    """Return the sizes that are given as a word, such as ``"max"``, and not yet as a number."""
     sizes = {"batch_size": workload.batch_size, "seq_len": workload.seq_len}
     return {name: value for name, value in sizes.items() if isinstance(value, str)}
 
 
-def format_fields(fields: Mapping[str, Any]) -> str:
-    """Fields as they would be written in a mark."""
-    return ", ".join(
-        f"{name}={json.dumps(_plain(value))}"
-        if isinstance(value, str | tuple | list)
-        else f"{name}={value!r}"
-        for name, value in fields.items()
-    )
+def format_fields(fields: Mapping[str, object]) -> str:
+    """Return fields as keyword arguments that can be pasted into a mark."""
+    parts = []
+    for name, value in fields.items():
+        if isinstance(value, str | tuple | list):  # JSON gives double quotes and square brackets
+            parts.append(f"{name}={json.dumps(_as_json_data(value))}")
+        else:
+            parts.append(f"{name}={value!r}")
+    return ", ".join(parts)
 
 
 def training(workload: Workload) -> bool:
+    """Return whether the workload trains its model."""
     return workload.mode == "train"
 
 
 def arithmetic(workload: Workload) -> str | None:
-    """The floating-point format that the workload's matrix products use, if it is settled."""
+    """Return the floating-point format of the matrix products, or ``None`` if it is not set."""
     precision: str | None = workload.precision
     if precision in QUANTIZED:
         precision = workload.compute_dtype
-    return precision[:4] if precision in MIXED else precision
+    return precision.removesuffix("-mixed") if precision else None
 
 
 def mesh_shape(workload: Workload) -> tuple[int, int]:
-    """The number of data-parallel ranks, and of tensor-parallel ones."""
+    """Return the number of data-parallel ranks and the number of tensor-parallel ranks."""
     ranks = workload.gpus or 1
-    tensor = ranks if workload.parallel == "tp" else workload.tp_size or 1
+    if workload.parallel == "tp":
+        return 1, ranks
+    tensor = workload.tp_size or 1
     return ranks // tensor, tensor
 
 
 def _check_mesh(workload: Workload) -> None:
+    """Raise ``InvalidInput`` if the fields about parallelism contradict each other."""
     parallel = workload.parallel or ""
     if parallel and workload.gpus is None:
         raise InvalidInput(f"parallel={parallel!r} needs gpus, the number of ranks")
@@ -162,14 +171,14 @@ def _check_mesh(workload: Workload) -> None:
 
 
 def require_trainable(workload: Workload) -> None:
-    """Refuse training that has nothing to train."""
+    """Raise ``InvalidInput`` if the workload trains quantized weights without adapters."""
     if training(workload) and workload.precision in QUANTIZED and not workload.lora:
         raise InvalidInput(
             f"{workload.precision} weights cannot be trained; add lora=True to train adapters"
         )
 
 
-def _plain(value: Any) -> Any:
+def _as_json_data(value: object) -> object:
     if value is None or isinstance(value, str | int | dict):
         return value
     if isinstance(value, tuple):

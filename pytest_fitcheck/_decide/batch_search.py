@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from .._core.decision import Strategy
 from .._core.error_kinds import ErrorKind, classify_error
 from .._core.errors import InvalidInput, require_count
 from .._core.result import Outcome
@@ -20,6 +21,8 @@ MAX_BATCH = 1024
 
 @dataclass(frozen=True)
 class BatchPlan:
+    """The answer of ``find_batch_size()``."""
+
     batch_size: int
     grad_accum: int
     effective_batch: int
@@ -28,7 +31,10 @@ class BatchPlan:
 
 
 def candidates(minimum: int, maximum: int, effective_batch: int | None) -> Sequence[int]:
-    """The sizes worth trying. With a target effective batch, only its divisors keep it exact."""
+    """Return the batch sizes to search, ascending. Raise ``InvalidInput`` if there are none.
+
+    With an ``effective_batch`` they are its divisors, so that accumulation reaches it exactly.
+    """
     minimum, maximum = require_count("minimum", minimum), require_count("maximum", maximum)
     if minimum > maximum:
         raise InvalidInput(f"minimum={minimum} is over maximum={maximum}")
@@ -49,38 +55,39 @@ class _Stopped(Exception):
 
 
 def search_workload(
-    at: Callable[[int], Workload],
+    workload_at: Callable[[int], Workload],
     sizes: Sequence[int],
     probe: Probe,
     budget: int | None,
     guess: int | None,
 ) -> tuple[int | None, list[SearchStep]]:
-    """The largest size that needs at most ``budget``, and the trials that showed it.
+    """Return the largest batch size that needs at most ``budget``, and the steps of the search.
 
-    It is ``None`` if none does, or if the last trial failed for another reason than memory.
+    The size is ``None`` if none fits, or if the last step failed for another reason than memory.
     """
-    trials: list[SearchStep] = []
+    steps: list[SearchStep] = []
 
     def measure(size: int) -> tuple[bool, int | None]:
-        workload = at(size)
-        trial = make_step(workload, "batch search", probe(workload), budget)
-        trials.append(trial)
-        if trial.result.outcome not in (Outcome.OK, Outcome.OOM):
+        workload = workload_at(size)
+        step = make_step(workload, Strategy.BATCH_SEARCH, probe(workload), budget)
+        steps.append(step)
+        if step.result.outcome not in (Outcome.OK, Outcome.OOM):
             raise _Stopped
-        return trial.passed, exact_need(trial.result)
+        return step.passed, exact_need(step.result)
 
     try:
-        return largest_passing(sizes, measure, budget=budget, guess=guess or sizes[0]), trials
+        return largest_passing(sizes, measure, budget=budget, guess=guess or sizes[0]), steps
     except _Stopped:
-        return None, trials
+        return None, steps
 
 
 def search_callable(
     run: Callable[[int], object], sizes: Sequence[int], margin: float
 ) -> tuple[int | None, list[int]]:
-    """Doubles and then bisects, since a batch far too large can take a host down.
+    """Return the largest batch size that ``run`` takes, less ``margin``, and the sizes tried.
 
-    A callable tells nothing of its memory, so ``margin`` comes off the size itself.
+    The search doubles and then bisects, since a batch far too large can crash the host. A
+    callable's memory is not measured, so the margin is taken off the size itself.
     """
     tried: list[int] = []
 
@@ -93,7 +100,8 @@ def search_callable(
                 raise
         else:
             return True, None
-        release_cached_memory()  # only here is the traceback gone, and its tensors with it
+        # Outside the except block, the traceback no longer keeps the call's tensors alive.
+        release_cached_memory()
         return False, None
 
     passed, index = -1, 0

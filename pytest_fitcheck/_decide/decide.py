@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from .._core.decision import Decision, Verdict, figures
+from .._core.decision import Decision, Strategy, Verdict, detail_fields, need_fields
 from .._core.device import Target
 from .._core.result import DECLARED, RECORDED, Memory, Outcome, Result, origin
 from .._core.units import format_apart, format_size
@@ -34,10 +34,12 @@ def decide(
 ) -> Decision:
     """Dry-run a workload, and heal it within ``permissions`` if it does not work.
 
-    ``explore`` serves the search for a fallback that is not allowed, which only goes into the
-    reason. It may be cheaper than ``probe``. ``fallback`` serves those that are allowed.
+    ``probe`` dry-runs the request, and ``fallback`` the allowed fallbacks. ``explore`` dry-runs
+    fallbacks that are not allowed; they are only advice in the reason, so it may be cheaper.
+    Both default to ``probe``.
     """
-    first = make_step(workload, "requested", probe(workload), limits.budget(target.capacity_bytes))
+    budget = limits.budget(target.capacity_bytes)
+    first = make_step(workload, Strategy.REQUESTED, probe(workload), budget)
     search = FallbackSearch(first, target, fallback or probe, permissions, limits)
     healed = search.run()
     final = healed or first
@@ -54,16 +56,16 @@ def decide(
         if first.tight:
             reason += f"; tight, under {limits.headroom:.0%} is left free"
     elif verdict is not Verdict.UNKNOWN:
-        doubt = next((a for a in search.trials if a.result.outcome is Outcome.UNKNOWN), None)
-        if doubt:
-            tried = format_fields(changes(workload, doubt.workload))
-            reason += f"; no answer for {tried}: {doubt.result.message}"
+        unanswered = next((s for s in search.steps if s.result.outcome is Outcome.UNKNOWN), None)
+        if unanswered:
+            tried = format_fields(changes(workload, unanswered.workload))
+            reason += f"; no answer for {tried}: {unanswered.result.message}"
         else:
-            reason += _advice(first, target, explore or probe, permissions, limits)
+            reason += _advise_fallback(first, target, explore or probe, permissions, limits)
 
     if final.result.nonfinite:
         reason += f"; {final.result.nonfinite}"
-        for other in (a for a in search.trials if a.strategy == "finite values"):
+        for other in (s for s in search.steps if s.strategy is Strategy.FINITE_VALUES):
             cause = other.result.message or other.result.nonfinite or "too big"
             reason += f"; {arithmetic(other.workload)} is no better ({cause})"
 
@@ -73,26 +75,30 @@ def decide(
     if workload.step and effective.batch_size != workload.batch_size and permissions.heal != "safe":
         notes.append("a smaller batch changes a loss that compares rows, as a contrastive one does")
     # The chosen setting goes last, so that the list reads from the request to the answer.
-    trials = [trial for trial in search.trials if trial is not healed]
+    steps = [step for step in search.steps if step is not healed]
+    if healed:
+        steps.append(healed)
     return Decision(
         target=target.label,
         verdict=verdict,
         reason=reason,
         source=final.result.source,
         engine=final.result.engine,
-        cached=all(trial.result.cached for trial in search.trials),
+        cached=all(step.result.cached for step in search.steps),
         requested=requested,
         effective=effective,
         capacity_bytes=target.capacity_bytes,
-        attempts=tuple(trial.as_attempt() for trial in (*trials, *filter(None, [healed]))),
+        attempts=tuple(step.as_attempt() for step in steps),
         notes=tuple(notes),
         nonfinite=final.result.nonfinite,
         changes=changes(workload, final.workload),
-        **figures(final.result.memory),
+        **need_fields(final.result.memory),
+        **detail_fields(final.result.memory),
     )
 
 
 def finding(result: Result, target: Target) -> str:
+    """Return what a dry run found: its need against the capacity, or else its message."""
     if result.memory is None or result.outcome not in (Outcome.OK, Outcome.OOM):
         return result.message
     sizes = _need_and_capacity(result.memory, target)
@@ -115,34 +121,36 @@ def _need_and_capacity(memory: Memory, target: Target) -> str:
     return f"needs {more}{need} ({_origin(memory)}), {name} {has} {have}"
 
 
-def _advice(
+def _advise_fallback(
     first: SearchStep, target: Target, probe: Probe, permissions: Permissions, limits: Limits
 ) -> str:
-    """The nearest setting that works, and what it takes to get there."""
+    """Return the end of a reason: the nearest setting that would work, and how to allow it."""
     found = FallbackSearch(first, target, probe, EVERYTHING, limits).run()
     if found is None:
         memory, capacity = first.result.memory, target.capacity_bytes
         if memory and capacity is not None and memory.resident_bytes > capacity:
             return f"; weights and state alone take {format_size(memory.resident_bytes)}"
-        return "; no fallback fits" if memory and memory.source not in (DECLARED, RECORDED) else ""
+        if memory and memory.source not in (DECLARED, RECORDED):
+            return "; no fallback fits"
+        return ""
     fields = changes(first.workload, found.workload)
     needed = permissions_needed(fields)
     if first.workload.mode != "train":
         fields.pop("grad_accum", None)
     source = "" if _origin(found.result) == _origin(first.result) else f" ({_origin(found.result)})"
-    return f"; {format_fields(fields)} fits{source}{_remedy(needed, first, permissions)}"
+    return f"; {format_fields(fields)} fits{source}{_how_to_allow(needed, first, permissions)}"
 
 
-def _remedy(needed: list[str], first: SearchStep, permissions: Permissions) -> str:
+def _how_to_allow(needed: list[str], first: SearchStep, permissions: Permissions) -> str:
+    """Return what the test must change for healing to set the ``needed`` fields."""
     model = first.result.model
     if permissions.blocked:
         return f", but {permissions.blocked}"
-    if stuck := [name for name in needed if name not in permissions.reachable]:
+    if unreachable := [name for name in needed if name not in permissions.reachable]:
         if permissions.takes_fit:
-            return f", but {stuck[0]} is a parameter with a scope wider than the function"
-        may_be_safe = permissions.heal == "safe" and safe_fields(first.workload, model).issuperset(
-            needed
-        )
+            return f", but {unreachable[0]} is a parameter with a scope wider than the function"
+        safe = safe_fields(first.workload, model)
+        may_be_safe = permissions.heal == "safe" and safe.issuperset(needed)
         if may_be_safe and not permissions.unsafe().keys() & needed:
             return " if the test takes the fit fixture"
         return f" with heal={json.dumps(needed)} and the fit fixture"

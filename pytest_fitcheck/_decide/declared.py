@@ -11,6 +11,7 @@ from .._core.workload import Workload
 
 
 def declared_result(workload: Workload, target: Target, recorded: int | None) -> Result:
+    """Judge a workload by its ``memory`` field, or by the ``recorded`` need if it has no model."""
     need, source, capacity = workload.memory, DECLARED, target.capacity_bytes
     if need is None and workload.model is None and recorded is not None:
         need, source = recorded, RECORDED
@@ -55,6 +56,6 @@ def with_stated_need(
 
 
 def refusal(error: FitcheckError) -> Result:
-    """The result for a workload that was turned down without a dry run."""
+    """Return the result for a workload that was rejected before any dry run."""
     outcome = Outcome.UNSUPPORTED if isinstance(error, Unsupported) else Outcome.INVALID
     return Result(outcome=outcome, source=DECLARED, message=str(error), fix=error.fix)

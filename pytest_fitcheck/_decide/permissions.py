@@ -11,7 +11,7 @@ from .._core.workload import Workload, training
 
 _EVERY_FIELD = frozenset(HEALABLE)
 SAFE = frozenset({"batch_size", "gradient_checkpointing"})
-# Fields that change along with another, and need no leave of their own.
+# Fields that change along with another, and need no permission of their own.
 _FOLLOWS = {"grad_accum": "batch_size", "compute_dtype": "precision"}
 
 
@@ -21,20 +21,22 @@ class Permissions:
 
     heal: bool | str | Collection[str] = "safe"
     takes_fit: bool = True
+    """Whether the test takes the ``fit`` fixture."""
     reachable: frozenset[str] = _EVERY_FIELD
-    """The fields whose new value would get to the test."""
+    """The fields whose healed value the test would see, through its arguments or ``fit``."""
     blocked: str = ""
-    """Why nothing is healed whatever the mark says, if that is so."""
+    """Why this test is never healed, whatever its mark says. Empty if it can be."""
     unsafe: Callable[[], Mapping[str, str]] = dict
-    """Returns why changing each of some safe fields is not safe here. It may cost a dry run."""
+    """Returns the ``SAFE`` fields that are unsafe here, each with why. It may cost a dry run."""
 
     def named(self) -> frozenset[str]:
-        """The fields that the mark lists by name."""
+        """Return the fields that ``heal`` lists by name and that would reach the test."""
         if self.blocked or isinstance(self.heal, bool | str):
             return frozenset()
         return frozenset(self.heal) & self.reachable
 
     def allowed(self, workload: Workload, model: ModelProfile | None) -> frozenset[str]:
+        """Return the fields that healing may change in this workload."""
         if self.blocked:
             return frozenset()
         if self.heal is True:  # a test that compiles is there to test compiling
@@ -56,6 +58,6 @@ def safe_fields(workload: Workload, model: ModelProfile | None) -> frozenset[str
 
 
 def permissions_needed(fields: Iterable[str]) -> list[str]:
-    """The names that ``heal`` has to list for these fields to change."""
+    """Return the names that ``heal`` has to list for these fields to change."""
     needed = {_FOLLOWS.get(name, name) for name in fields}
     return [name for name in HEALABLE if name in needed]

@@ -10,7 +10,7 @@ from .._core.result import Outcome, Result, origin
 from .._core.workload import Workload
 from .fallback_search import Limits
 
-_MOST = 1024
+_MAX_RANKS = 1024
 
 
 def cards_needed(
@@ -19,19 +19,23 @@ def cards_needed(
     probe: Callable[[Workload, Target], Result],
     limits: Limits,
 ) -> str:
-    """Doubles the ranks until a simulation leaves the headroom free."""
+    """Return a sentence on how many of the target's cards would hold the workload.
+
+    The number of ranks is doubled until a simulation leaves the headroom free.
+    """
     if workload.parallel == "ddp":
         return "more cards would not help, since DDP keeps a whole copy on each"
     ranks, need = workload.gpus or 1, None
     budget = limits.budget(target.capacity_bytes) or 0
-    while (ranks := ranks * 2) <= _MOST:
+    while (ranks := ranks * 2) <= _MAX_RANKS:
         larger = dataclasses.replace(target, count=ranks, local=False)
         result = probe(workload.replace(gpus=ranks), larger)
         if result.memory is None:
             break
         if result.outcome is Outcome.OK and result.memory.required_bytes <= budget:
             return f"{ranks} such cards would hold it ({origin(result.source, result.engine)})"
-        # A doubling saves about half as much as the one before, so all the rest save as much again.
+        # Each doubling saves about half of what the previous one saved, so all later ones
+        # together save about as much as this one. Give up if even twice that is too little.
         before, need = need, result.memory.required_bytes
         if before is not None and need - 2 * max(before - need, 0) > budget:
             break

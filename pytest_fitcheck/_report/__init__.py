@@ -1,1 +1,1 @@
-"""Renderers of plain records."""
+"""Rendering the record of a run for the terminal, and as Markdown, HTML, JSON and YAML."""

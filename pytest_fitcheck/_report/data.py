@@ -10,23 +10,31 @@ SCHEMA = 1
 
 
 def as_json(run: Run) -> str:
-    """One case to a line, which keeps a large report quick to write and easy to search."""
-    names = ("hardware", "workers", "failures", "drift", "leaks", "peaks", "watch")
-    parts = {"schema": SCHEMA, **{name: getattr(run, name) for name in names}}
+    """Return the JSON report. It is not indented, since that takes ``json`` off its C encoder."""
+    report: dict[str, object] = {
+        "schema": SCHEMA,
+        "hardware": run.hardware,
+        "workers": run.workers,
+        "failures": run.failures,
+        "drift": run.drift,
+        "leaks": run.leaks,
+        "peaks": run.peaks,
+        "watch": run.watch,
+    }
     if run.lanes:
-        parts |= {"lanes": run.lanes.tests, "unplaced": run.lanes.unplaced}
-    head = "".join(f'"{name}": {json.dumps(value)},\n' for name, value in parts.items())
-    cases = ",\n".join(json.dumps(case) for case in run.cases)
-    return f'{{{head}"cases": [\n{cases}\n]}}\n'
+        report |= {"lanes": run.lanes.tests, "unplaced": run.lanes.unplaced}
+    report["cases"] = run.cases
+    return json.dumps(report) + "\n"
 
 
 def as_matrix(run: Run) -> str:
+    """Return a GitHub Actions matrix with one job for each lane."""
     lanes = run.lanes.tests if run.lanes else {}
     return json.dumps({"include": [{"card": c, "tests": len(t)} for c, t in lanes.items()]}) + "\n"
 
 
 def as_patches(run: Run) -> str:
-    """The healed settings, as the fields to put in each test's mark."""
+    """Return the healed settings as YAML: the fields to put in each test's mark."""
     import yaml
 
     patches = [

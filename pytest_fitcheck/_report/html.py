@@ -1,96 +1,102 @@
-"""The report as one page that needs no other file and runs no script."""
+"""The report as one HTML page that needs no other file and runs no script."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from html import escape
+from dataclasses import dataclass
 from pathlib import Path
 
+from .._core.records import Case, Watched
 from .._core.units import format_size
 from . import charts
-from .run import Case, Run, machine
-from .tables import attempt_rows, matrix_rows, printable, source_in
-from .watching import Watched, stats_rows, watch_lines
+from .run import Run, format_hardware
+from .tables import attempt_rows, format_source, matrix_rows, printable
+from .watching import stats_rows, watch_lines
+
+
+@dataclass(frozen=True)
+class _CaseSection:
+    """What the page shows of one case."""
+
+    case: Case
+    anchor: str
+    facts: list[str]
+    attempts: list[list[str]]
+    breakdown: charts.BarChart | None
+    timeline: charts.Timeline | None
+
+
+@dataclass(frozen=True)
+class _WatchSection:
+    """What the page shows of one test's layer hooks."""
+
+    nodeid: str
+    lines: list[str]
+    stats: list[list[str]]
+    gradients: charts.BarChart | None
 
 
 def render(run: Run) -> str:
-    style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
+    """Return the page, by filling in ``page.html.jinja``."""
+    import jinja2  # here, so that a run without an HTML report does not pay for the import
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_printable_value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
     anchors = {id(case): f"case-{number}" for number, case in enumerate(run.cases)}
-    body = [
-        f"<h1>fitcheck</h1><p>{text(run.totals())}. On {text(machine(run.hardware))}.</p>",
-        _list(run.failures, "failure"),
-        _list([*run.findings(), *run.background()]),
-        _matrix(run, anchors) if run.cases else "",
-        *(
-            _case(case, anchors[id(case)])
-            for cases in run.by_test().values()
-            for case in cases.values()
-        ),
-        *(_watched(test, watched) for test, watched in run.watch.items()),
-    ]
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>fitcheck report</title><style>{style}</style></head><body>\n"
-        + "\n".join(body)
-        + "\n</body></html>\n"
+    head, *rows = matrix_rows(run, needs=True)
+    targets = run.targets()
+    matrix = []
+    case_sections: list[_CaseSection] = []
+    for row, cases in zip(rows, run.by_test().values(), strict=True):
+        sections = {name: _case_section(case, anchors[id(case)]) for name, case in cases.items()}
+        case_sections += sections.values()
+        # The cells between the node id and the smallest card link to their cases' sections.
+        links = [None, *map(sections.get, targets), None]
+        matrix.append(list(zip(row, links, strict=False)))
+    return environment.get_template("page.html.jinja").render(
+        totals=run.totals(),
+        hardware=format_hardware(run.hardware),
+        failures=run.failures,
+        remarks=[*run.findings(), *run.background()],
+        matrix_head=head,
+        matrix=matrix,
+        case_sections=case_sections,
+        watch_sections=[_watch_section(test, watched) for test, watched in run.watch.items()],
     )
 
 
-def text(value: object) -> str:
-    return escape(printable(str(value)))
+def _printable_value(value: object) -> object:
+    """Remove control characters from text. A macro's output is a subclass of str, and is kept."""
+    return printable(value) if type(value) is str else value
 
 
-def _matrix(run: Run, anchors: dict[int, str]) -> str:
-    head, *rows = matrix_rows(run, needs=True)
-    lines = []
-    for row, cases in zip(rows, run.by_test().values(), strict=True):
-        cells: list[str] = []
-        for title, cell in zip(head, row, strict=True):
-            case = cases.get(title) if cells else None
-            link = f'<a href="#{anchors[id(case)]}">{text(cell)}</a>' if case else text(cell)
-            cells.append(f'<td class="{text(case["verdict"]) if case else ""}">{link}</td>')
-        lines.append(f"<tr>{''.join(cells)}</tr>")
-    return _table(head, lines)
-
-
-def _case(case: Case, anchor: str) -> str:
-    verdict, model = text(case["verdict"]), case["requested"]["model"]
+def _case_section(case: Case, anchor: str) -> _CaseSection:
+    model = case["requested"]["model"]
     facts = [f"model: {model}"] if model else []
     facts += [f"{field} comes from the argument {name}" for field, name in case["bindings"].items()]
     if case["phases"]:
         phases = ", ".join(f"{name} {format_size(size)}" for name, size in case["phases"].items())
-        facts.append(f"peaks ({source_in(case)}): {phases}; highest in {case['peak_module']}")
-    parts = [
-        f'<h2><span class="{verdict}">{verdict}</span> {text(case["nodeid"])}'
-        f" <small>on {text(case['target'])}</small></h2><p>{text(case['reason'])}</p>",
-        _list(case["warnings"], "failure"),
-        _list([*facts, *case["notes"]]),
-    ]
-    if model and case["attempts"]:
-        parts.append(_plain_table(attempt_rows(case)))
-    figures = charts.breakdown(case) + charts.timeline(case)
-    return f'<section id="{anchor}">{"".join(parts)}<div class="charts">{figures}</div></section>'
-
-
-def _watched(test: str, watched: Watched) -> str:
-    stats = _plain_table(stats_rows(watched)) if watched["stats"] else ""
-    return (
-        f"<section><h2>{text(test)} <small>layer hooks</small></h2>{_list([*watch_lines(watched)])}"
-        f"{stats}{charts.gradient_norms(watched['gradients'])}</section>"
+        facts.append(f"peaks ({format_source(case)}): {phases}; highest in {case['peak_module']}")
+    return _CaseSection(
+        case=case,
+        anchor=anchor,
+        facts=[*facts, *case["notes"]],
+        attempts=attempt_rows(case) if model and case["attempts"] else [],
+        breakdown=charts.breakdown(case),
+        timeline=charts.timeline(case),
     )
 
 
-def _plain_table(rows: Sequence[Sequence[str]]) -> str:
-    cells = ("".join(f"<td>{text(cell)}</td>" for cell in row) for row in rows[1:])
-    return _table(rows[0], [f"<tr>{row}</tr>" for row in cells])
-
-
-def _table(head: Sequence[str], rows: Iterable[str]) -> str:
-    titles = "".join(f"<th>{text(title)}</th>" for title in head)
-    return f'<div class="scroll"><table><tr>{titles}</tr>{"".join(rows)}</table></div>'
-
-
-def _list(items: Sequence[str], style: str = "") -> str:
-    entries = "".join(f"<li>{text(item)}</li>" for item in items)
-    return f'<ul class="{style}">{entries}</ul>' if items else ""
+def _watch_section(nodeid: str, watched: Watched) -> _WatchSection:
+    return _WatchSection(
+        nodeid=nodeid,
+        lines=list(watch_lines(watched)),
+        stats=stats_rows(watched) if watched["stats"] else [],
+        gradients=charts.gradient_norms(watched["gradients"]),
+    )

@@ -2,61 +2,76 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from .._ci.fleet import card_for
-from .._core.decision import Verdict
+from .._core.decision import Strategy, Verdict
+from .._core.records import AttemptRecord, Case, NeedRecord, WorkloadRecord
 from .._core.result import SIMULATED, VIRTUAL
 from .._core.units import format_size
-from .run import Case, Run
+from .run import Run
+
+_DEFAULT_LORA_RANK = 8
 
 
 def needs_details(case: Case) -> bool:
-    """Whether there is more to say than that it fits."""
-    tight = any(a["tight"] and a["strategy"] == "requested" for a in case["attempts"])
+    """Return whether a report has more to say of a case than that it fits."""
+    tight = any(a["tight"] and a["strategy"] == Strategy.REQUESTED for a in case["attempts"])
     return bool(case["verdict"] != Verdict.FITS or tight or case["warnings"] or case["nonfinite"])
 
 
 def matrix_rows(run: Run, *, needs: bool) -> list[list[str]]:
-    """Tests against targets. A plan for several cards adds the smallest that will do."""
-    targets, fleet = run.targets(), len(run.cards) > 1
-    rows = [["case", *targets, *(["smallest"] if fleet else [])]]
+    """Return a header, then a row for each test with its verdict on each target.
+
+    ``needs`` adds each case's memory, and says if the test failed. A plan for several cards gets
+    a last column with the smallest card that can run the test.
+    """
+    targets, several_cards = run.targets(), len(run.cards) > 1
+    head = ["case", *targets]
+    if several_cards:
+        head.append("smallest")
+    rows = [head]
     for test, cases in run.by_test().items():
         cells = [_cell(cases[target], needs) if target in cases else "-" for target in targets]
-        smallest = [card_for(list(cases.values()), run.cards) or "none"] if fleet else []
         outcome = next(iter(cases.values()))["outcome"]
         if outcome in ("failed", "error") and needs:
             cells = [f"{cell}; the test FAILED" for cell in cells]
-        rows.append([test, *cells, *smallest])
+        if several_cards:
+            verdicts = {target: case["verdict"] for target, case in cases.items()}
+            cells.append(card_for(verdicts, run.cards) or "none")
+        rows.append([test, *cells])
     return rows
 
 
 def _cell(case: Case, needs: bool) -> str:
     if not needs or case["required_bytes"] is None:
-        return str(case["verdict"])
-    return f"{case['verdict']}, {need_of(case)} ({source_in(case)})"
+        return case["verdict"]
+    return f"{case['verdict']}, {format_need(case)} ({format_source(case)})"
 
 
 def attempt_rows(case: Case) -> list[list[str]]:
-    sources = {source_in(attempt) for attempt in case["attempts"]} - {""}
-    uniform = len(sources) <= 1
-    title = next(iter(sources), "need") if uniform else "need"
+    """Return a header, then a row for each of a case's dry runs.
+
+    If all their needs have one source, it is the title of that column. Otherwise each row names it.
+    """
+    sources = {format_source(attempt) for attempt in case["attempts"]} - {""}
+    title = next(iter(sources)) if len(sources) == 1 else "need"
     rows = [["precision", "length", "batch", "LoRA", "checkpoint", "result", title, "strategy"]]
     for attempt in case["attempts"]:
-        workload, lora = attempt["workload"], attempt["workload"]["lora"]
-        rank = lora.get("r", 8) if isinstance(lora, dict) else 8 if lora is True else lora
+        workload = attempt["workload"]
+        length = workload["seq_len"] if attempt["takes_tokens"] else None
         accumulation = f"x{workload['grad_accum']}" if workload["grad_accum"] > 1 else ""
-        need = need_of(attempt) + ("" if uniform else f" {source_in(attempt)}")
+        need = format_need(attempt)
+        if len(sources) > 1:
+            need += f" {format_source(attempt)}"
         rows.append(
             [
                 workload["precision"] or "own",
-                str(workload["seq_len"] or "-") if attempt["takes_tokens"] else "-",
+                str(length or "-"),
                 f"{workload['batch_size']}{accumulation}",
-                f"r={rank}" if lora else "no",
+                _format_lora(workload),
                 "yes" if workload["gradient_checkpointing"] else "no",
-                "nan/inf"
-                if attempt["nonfinite"]
-                else "tight"
-                if attempt["tight"]
-                else attempt["result"],
+                _format_result(attempt),
                 need,
                 attempt["strategy"],
             ]
@@ -64,19 +79,42 @@ def attempt_rows(case: Case) -> list[list[str]]:
     return rows
 
 
-def source_in(record: Case) -> str:
-    """Return where the need of a case or of an attempt comes from, if it has one."""
-    virtual = record["engine"] == VIRTUAL and record["required_source"] == SIMULATED
-    return "virtual GPU" if virtual else record["required_source"] or ""
+def _format_lora(workload: WorkloadRecord) -> str:
+    lora = workload["lora"]
+    if not lora:
+        return "no"
+    if lora is True:
+        return f"r={_DEFAULT_LORA_RANK}"
+    if isinstance(lora, Mapping):
+        return f"r={lora.get('r', _DEFAULT_LORA_RANK)}"
+    return f"r={lora}"
 
 
-def need_of(record: Case) -> str:
+def _format_result(attempt: AttemptRecord) -> str:
+    if attempt["nonfinite"]:
+        return "nan/inf"
+    if attempt["tight"]:
+        return "tight"
+    return attempt["result"]
+
+
+def format_source(record: NeedRecord) -> str:
+    """Return where the need of a case or an attempt comes from, or "" if it has no need."""
+    if record["engine"] == VIRTUAL and record["required_source"] == SIMULATED:
+        return "virtual GPU"
+    return record["required_source"] or ""
+
+
+def format_need(record: NeedRecord) -> str:
+    """Return the need of a case or an attempt, after ``>`` if it is only a lower bound."""
     if record["required_bytes"] is None:
         return "-"
-    return (">" if record["required_is_lower_bound"] else "") + format_size(
-        record["required_bytes"]
-    )
+    size = format_size(record["required_bytes"])
+    return f">{size}" if record["required_is_lower_bound"] else size
 
 
 def printable(text: str) -> str:
-    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+    """Replace line breaks and other unprintable characters with spaces."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else " " for c in text)

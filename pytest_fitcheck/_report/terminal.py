@@ -5,33 +5,37 @@ from __future__ import annotations
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
-from .._core.decision import Verdict
+from .._core.decision import SKIPS, Verdict
 from .._core.device import Device, Hardware, Target, on_virtual_cards
+from .._core.records import Case, Watched
 from .._core.units import format_size
 from .._core.workload import format_fields
-from .run import Case, Run, count
-from .tables import attempt_rows, matrix_rows, need_of, needs_details, printable, source_in
-from .watching import Watched, watch_lines
+from .run import Run, count
+from .tables import attempt_rows, format_need, format_source, matrix_rows, needs_details, printable
+from .watching import watch_lines_with_levels
 
 Line = tuple[str, str | None]
-"""Its text and its colour."""
+"""A line's text, and the name of its colour or style in pytest's terminal writer."""
 
 _MAX_ROWS, _MAX_DETAILS, _MAX_NAMES = 40, 20, 3
-_COLOURS = {
-    "healed": "cyan",
-    "too_big": "yellow",
-    "unsupported": "yellow",
-    "invalid": "red",
-    "unknown": "purple",
+_VERDICT_COLOURS: dict[str, str] = {
+    Verdict.HEALED: "cyan",
+    Verdict.TOO_BIG: "yellow",
+    Verdict.UNSUPPORTED: "yellow",
+    Verdict.INVALID: "red",
+    Verdict.UNKNOWN: "purple",
 }
+_LEVEL_COLOURS: dict[str | None, str] = {"critical": "red", "warning": "yellow"}
 
 
 def header(hardware: Hardware, targets: Sequence[Target], probe: str, cap: int | None) -> list[str]:
+    """Return the lines for pytest's header: devices, package versions and settings."""
     cpu, cores = hardware.cpu, hardware.cpu_cores
     kind = "virtual GPU, " if on_virtual_cards() else ""
-    lines = [f"{device.torch_device} {kind}{_device(device)}" for device in hardware.accelerators]
+    lines = [
+        f"{device.torch_device} {kind}{_format_device(device)}" for device in hardware.accelerators
+    ]
     lines += [f"card {index} is busy, so tests go to it last" for index in hardware.busy]
     lines += [f"unusable: {cause}" for cause in hardware.unusable]
     lines.append(
@@ -42,7 +46,9 @@ def header(hardware: Hardware, targets: Sequence[Target], probe: str, cap: int |
     versions = ", ".join(
         f"{name} {found or 'missing'}" for name, found in hardware.versions.items()
     )
-    settings = [f"probe {probe}", *([f"cap {format_size(cap)}"] if cap else [])]
+    settings = [f"probe {probe}"]
+    if cap:
+        settings.append(f"cap {format_size(cap)}")
     settings += [f"target {t.label} ({format_size(t.device.total_bytes)})" for t in targets]
     return [
         f"fitcheck: {lines[0]}",
@@ -51,16 +57,19 @@ def header(hardware: Hardware, targets: Sequence[Target], probe: str, cap: int |
 
 
 def summary(run: Run, width: int, *, everything: bool) -> Iterator[Line]:
-    """A table of cases, then the story of each that did not simply fit.
+    """Yield a table of cases, the details of each that did not simply fit, and the totals.
 
-    Unless ``everything`` is asked for, a long run leaves out plain fits, and then the overflow.
+    Unless ``everything`` is set, a long table leaves out tests that fit, and each part is cut to a
+    fixed length.
     """
     tests = run.by_test()
     cases = [case for by_target in tests.values() for case in by_target.values()]
     listed = list(tests)
     if len(listed) > _MAX_ROWS and not everything:
-        odd = (t for t in tests if any(c["verdict"] != Verdict.FITS for c in tests[t].values()))
-        listed = list(odd)[:_MAX_ROWS]
+        not_fitting = (
+            t for t in tests if any(c["verdict"] != Verdict.FITS for c in tests[t].values())
+        )
+        listed = list(not_fitting)[:_MAX_ROWS]
     if len(run.cards) > 1:
         head, *rows = matrix_rows(run, needs=False)
         rows = [row for row in rows if len(listed) == len(tests) or row[0] in listed]
@@ -70,10 +79,11 @@ def summary(run: Run, width: int, *, everything: bool) -> Iterator[Line]:
     if len(listed) < len(tests):
         yield f"{count(len(tests) - len(listed), 'case')} not listed; -v lists all", None
 
-    groups: dict[Any, list[Case]] = {}
+    # Cases whose details would read the same are shown once, under all their names.
+    groups: dict[tuple[str, ...], list[Case]] = {}
     for case in cases:
         if needs_details(case):
-            key = case["verdict"], case["reason"], str(case["warnings"]), str(_fallbacks(case))
+            key = case["verdict"], case["reason"], str(case["warnings"]), str(_fallback_rows(case))
             groups.setdefault(key, []).append(case)
     ordered = sorted(groups.values(), key=lambda group: group[0]["verdict"] == Verdict.FITS)
     for group in ordered if everything else ordered[:_MAX_DETAILS]:
@@ -95,18 +105,17 @@ def summary(run: Run, width: int, *, everything: bool) -> Iterator[Line]:
 
 
 def watch_summary(tests: Mapping[str, Watched], width: int, *, everything: bool) -> Iterator[Line]:
-    """Tests with alerts come first."""
+    """Yield what each test's layer hooks found, starting with the tests that have alerts."""
     ordered = sorted(tests, key=lambda test: not tests[test]["alert_count"])
     for test in ordered if everything else ordered[:_MAX_DETAILS]:
         yield from _wrapped(test, width, "", "bold")
-        for line in watch_lines(tests[test], None if everything else _MAX_NAMES):
-            colour = {"critical": "red", "warning": "yellow"}.get(line.partition(" ")[0])
-            yield from _wrapped(line, width, "  ", colour)
+        for line, level in watch_lines_with_levels(tests[test], None if everything else _MAX_NAMES):
+            yield from _wrapped(line, width, "  ", _LEVEL_COLOURS.get(level))
     if len(ordered) > _MAX_DETAILS and not everything:
         yield f"{count(len(ordered) - _MAX_DETAILS, 'test')} not shown; -v shows all", None
 
 
-def _device(device: Device) -> str:
+def _format_device(device: Device) -> str:
     capability = device.compute_capability
     return (
         f"{device.name}, {format_size(device.total_bytes)} "
@@ -123,20 +132,22 @@ def _case_table(cases: Sequence[Case], width: int) -> Iterator[Line]:
     rows = [["target", "capacity", "verdict", "need", "source"]]
     for case in cases:
         place = [case["target"], _capacity(case)]
-        rows.append([*place, case["verdict"], need_of(case), source_in(case) or case["source"]])
+        rows.append(
+            [*place, case["verdict"], format_need(case), format_source(case) or case["source"]]
+        )
     title = "case"
-    if len(places) == 1:  # say it once, and leave the room to the names
+    if len(places) == 1:  # name the one target in the title, to leave more room for node ids
         rows = [row[2:] for row in rows]
         title = f"case on {cases[0]['target']} ({_capacity(cases[0])})"
     names = [title, *(case["nodeid"] for case in cases)]
-    colours = [_COLOURS.get(case["verdict"]) for case in cases]
+    colours = [_VERDICT_COLOURS.get(case["verdict"]) for case in cases]
     yield from _table([[name, *row] for name, row in zip(names, rows, strict=True)], colours, width)
 
 
 def _table(
     rows: Sequence[Sequence[str]], colours: Sequence[str | None], width: int
 ) -> Iterator[Line]:
-    """The first column holds node ids, which are grouped under their files and never cut."""
+    """Yield a table whose first column holds node ids, grouped by file and never cut short."""
     head, *figures = _aligned([row[1:] for row in rows])
     title, *tests = (row[0] for row in rows)
     names = ["  " + printable(test.partition("::")[2] or test) for test in tests]
@@ -153,8 +164,9 @@ def _table(
 
 
 def _details(group: Sequence[Case], width: int, everything: bool) -> Iterator[Line]:
+    """Yield the names of some cases, then the reason and the attempts that they share."""
     first, group = group[0], list({case["nodeid"]: case for case in group}.values())
-    colour = _COLOURS.get(first["verdict"])
+    colour = _VERDICT_COLOURS.get(first["verdict"])
     yield "", None
     for case in group if everything else group[:_MAX_NAMES]:
         yield from _wrapped(f"{case['verdict'].upper()} {case['nodeid']}", width, "", colour)
@@ -169,7 +181,7 @@ def _details(group: Sequence[Case], width: int, everything: bool) -> Iterator[Li
             for field, name in first["bindings"].items()
         )
         yield from _wrapped(f"from arguments: {', '.join(pairs)}", width, "  ")
-    if rows := _fallbacks(first):
+    if rows := _fallback_rows(first):
         for cells, row in zip(
             _aligned([row[:-1] for row in rows], pad_last=True), rows, strict=True
         ):
@@ -180,17 +192,22 @@ def _details(group: Sequence[Case], width: int, everything: bool) -> Iterator[Li
         yield from _marker(first["changes"], width)
 
 
-def _fallbacks(case: Case) -> list[list[str]]:
-    tabled = case["verdict"] in ("healed", "too_big", "unsupported") and case["requested"]["model"]
-    return attempt_rows(case) if tabled else []
+def _fallback_rows(case: Case) -> list[list[str]]:
+    if case["verdict"] in (Verdict.HEALED, *SKIPS) and case["requested"]["model"]:
+        return attempt_rows(case)
+    return []
 
 
-def _marker(fields: dict[str, Any], width: int) -> Iterator[Line]:
-    """A mark that can be pasted as it stands."""
+def _marker(fields: Mapping[str, object], width: int) -> Iterator[Line]:
+    """Yield a mark with these fields, ready to paste, on one line if it fits."""
     whole = f"  @pytest.mark.fits({format_fields(fields)})"
-    parts = [f"      {format_fields({name: value})}," for name, value in fields.items()]
-    for line in [whole] if len(whole) < width else ["  @pytest.mark.fits(", *parts, "  )"]:
-        yield line, None
+    if len(whole) < width:
+        yield whole, None
+        return
+    yield "  @pytest.mark.fits(", None
+    for name, value in fields.items():
+        yield f"      {format_fields({name: value})},", None
+    yield "  )", None
 
 
 def _capacity(case: Case) -> str:
@@ -198,6 +215,7 @@ def _capacity(case: Case) -> str:
 
 
 def _aligned(rows: Sequence[Sequence[str]], *, pad_last: bool = False) -> list[str]:
+    """Return each row as a line, with its cells padded so that the columns line up."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     gap = " " if pad_last else "  "
     lines = [gap.join(map(str.ljust, row, widths)) for row in rows]
@@ -205,10 +223,16 @@ def _aligned(rows: Sequence[Sequence[str]], *, pad_last: bool = False) -> list[s
 
 
 def _wrapped(text: str, width: int, indent: str, colour: str | None = None) -> Iterator[Line]:
-    options: dict[str, Any] = {"initial_indent": indent, "subsequent_indent": indent + "  "}
     # A node id that is too long for a line breaks before the test's name.
     words = printable(text).split(" ")
     long = width - len(indent) - 3
     text = " ".join(" ::".join(w.rsplit("::", 1)) if len(w) > long else w for w in words)
-    for line in textwrap.wrap(text, width - 1, break_on_hyphens=False, **options):
+    lines = textwrap.wrap(
+        text,
+        width - 1,
+        initial_indent=indent,
+        subsequent_indent=indent + "  ",
+        break_on_hyphens=False,
+    )
+    for line in lines:
         yield line, colour

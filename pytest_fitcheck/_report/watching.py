@@ -2,37 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
+from .._core.records import Watched
 from .run import count
-
-Watched = Mapping[str, Any]
 
 
 def watch_lines(watched: Watched, limit: int | None = None) -> Iterator[str]:
-    """Up to ``limit`` alerts and as many flagged gradients, and then each hook's figures."""
+    """Yield up to ``limit`` alerts and as many flagged gradients, then each hook's figures."""
+    for text, _ in watch_lines_with_levels(watched, limit):
+        yield text
+
+
+def watch_lines_with_levels(
+    watched: Watched, limit: int | None = None
+) -> Iterator[tuple[str, str | None]]:
+    """Yield the lines of ``watch_lines``, each with its level if it is an alert."""
     alerts = watched["alerts"][:limit]
     for alert in alerts:
-        yield f"{alert['level']} at step {alert['step']} in {alert['layer']}: {alert['message']}"
+        level = alert["level"]
+        yield f"{level} at step {alert['step']} in {alert['layer']}: {alert['message']}", level
     if watched["alert_count"] > len(alerts):
-        yield f"and {count(watched['alert_count'] - len(alerts), 'more alert')}"
+        yield f"and {count(watched['alert_count'] - len(alerts), 'more alert')}", None
     flagged = [flow for flow in watched["gradients"] if flow["flag"]]
     for flow in flagged[:limit]:
-        yield f"gradient of {flow['layer']}: {flow['flag']}"
+        yield f"gradient of {flow['layer']}: {flow['flag']}", None
     if limit is not None and len(flagged) > limit:
-        yield f"and {count(len(flagged) - limit, 'more flagged layer')}"
+        yield f"and {count(len(flagged) - limit, 'more flagged layer')}", None
     for hook in watched["hooks"]:
         last = "" if hook["last_step"] is None else f", last at step {hook['last_step']}"
-        yield (
+        figures = (
             f"{hook['name']}: {count(hook['runs'], 'run')} "
             f"in {count(hook['checks'], 'check')}{last}, "
             f"{hook['total_seconds'] * 1000:.1f} ms"
             f" ({hook['mean_seconds'] * 1000:.2f} a check), {count(hook['errors'], 'error')}"
         )
+        yield figures, None
 
 
 def stats_rows(watched: Watched) -> list[list[str]]:
+    """Return a header, then a row with the latest tensor statistics of each layer."""
     names = (
         "layer",
         "step",
@@ -48,7 +57,9 @@ def stats_rows(watched: Watched) -> list[list[str]]:
     return [list(names), *([_cell(stats[name]) for name in names] for stats in watched["stats"])]
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, list | tuple):
         return "x".join(map(str, value)) or "scalar"
-    return f"{value:.4g}" if isinstance(value, float) else "-" if value is None else str(value)
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "-" if value is None else str(value)

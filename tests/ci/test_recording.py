@@ -60,7 +60,8 @@ import pytest, torch
 def test_it(): torch.ones(5 << 20)
 """
     done = run("--fitcheck-fail-on=drift", source=source)
-    assert (done.ret, 'write memory="20MiB"' in done.text) == (int(drifts), drifts)
+    assert done.ret == int(drifts)
+    assert ('write memory="20MiB"' in done.text) == drifts
 
 
 def test_a_plan_records_and_compares_simulated_peaks(run, pytester):
@@ -95,7 +96,8 @@ def test_a_bad_lock_file_is_refused_and_kept(run, pytester, content, message):
     lock = pytester.path / "fitcheck.lock"
     lock.write_text(content)
     done = run("--fitcheck-record", source="def test_it(): pass")
-    assert (done.ret, message in done.text) == (pytest.ExitCode.USAGE_ERROR, True)
+    assert done.ret == pytest.ExitCode.USAGE_ERROR
+    assert message in done.text
     assert lock.read_text() == content
 
 
@@ -125,7 +127,8 @@ def test_a_tests_own_reset_of_the_counters_works_and_hides_nothing(monkeypatch):
         state.peak = 600
         cuda.reset_peak_memory_stats(0)
         assert cuda.max_memory_allocated(0) == 100
-        assert (meter.peak(), meter.resident()) == (500, {0: 1005})
+        assert meter.peak() == 500
+        assert meter.resident() == {0: 1005}
 
 
 def test_metering_lets_torch_compile_compile(run):

@@ -26,7 +26,9 @@ def test_a_callables_limit_is_found(limit, maximum):
 def test_margin_and_effective_batch():
     assert find_batch_size(up_to(100), margin=0.25).batch_size == 75
     plan = find_batch_size(up_to(20), effective_batch=48)
-    assert (plan.batch_size, plan.grad_accum, plan.effective_batch) == (16, 3, 48)
+    assert plan.batch_size == 16
+    assert plan.grad_accum == 3
+    assert plan.effective_batch == 48
 
 
 def test_only_memory_shrinks_a_batch():
@@ -61,7 +63,8 @@ def test_it(batch_size, fit):
 """
     done = run("-s", "--fitcheck-memory=100MiB", source=source)
     size = done.case["effective"]["batch_size"]
-    assert (done.case["verdict"], done.case["requested"]["batch_size"]) == ("fits", "max")
+    assert done.case["verdict"] == "fits"
+    assert done.case["requested"]["batch_size"] == "max"
     assert f"BATCH {size} {size}" in done.out
     assert run("--fitcheck-memory=1MiB").verdicts == ["too_big"]
     pytester.runpytest("-s").stdout.re_match_lines([r".*BATCH max \d+"])

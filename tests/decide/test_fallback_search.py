@@ -1,4 +1,4 @@
-"""The heal loop against a made-up device, so that hypothesis can drive it."""
+"""The fallback search against a made-up device, so that hypothesis can drive it."""
 
 import dataclasses
 
@@ -8,12 +8,10 @@ from support import DEVICES
 
 from pytest_fitcheck import Workload
 from pytest_fitcheck._core.device import Target
-from pytest_fitcheck._core.fields import HEALABLE
 from pytest_fitcheck._core.result import Memory, ModelProfile, Outcome, Result
-from pytest_fitcheck._core.workload import changes
 from pytest_fitcheck._decide.decide import decide
 from pytest_fitcheck._decide.fallback_search import Limits
-from pytest_fitcheck._decide.permissions import Permissions, permissions_needed
+from pytest_fitcheck._decide.permissions import Permissions
 
 MODEL = ModelProfile(
     model_type="made-up", task="causal-lm", modality="text", precision="fp32", total_parameters=1,
@@ -21,9 +19,21 @@ MODEL = ModelProfile(
     lora_targets=("q",), has_batch_norm=False, supports_checkpointing=True,
 )  # fmt: skip
 BYTES = {"fp32": 8, "bf16-mixed": 8, "fp16-mixed": 8, "bf16": 4, "fp16": 4, "int8": 2, "nf4": 1}
+# The fields that each name in ``heal`` lets the search change.
+MAY_CHANGE = {
+    "batch_size": {"batch_size", "grad_accum"},
+    "grad_accum": set(),
+    "gradient_checkpointing": {"gradient_checkpointing"},
+    "seq_len": {"seq_len"},
+    "precision": {"precision", "compute_dtype"},
+    "lora": {"lora"},
+    "lora_targets": {"lora_targets"},
+    "attention": {"attention"},
+    "compile": {"compile"},
+}
 
 
-class Bench:
+class FakeDevice:
     """Memory grows as a real model's does, with noise; ``flaky`` batches get no answer."""
 
     def __init__(self, capacity, card="a100-80gb", model=MODEL, noise=0, flaky=0):
@@ -51,7 +61,7 @@ class Bench:
             self.probed.append(candidate)
             return self.result(candidate)
 
-        options = {"leave": Permissions(heal), "limits": Limits(max_attempts=limit)}
+        options = {"permissions": Permissions(heal), "limits": Limits(max_attempts=limit)}
         return decide(workload, self.target, probe, explore=self.result, **options)
 
 
@@ -67,8 +77,8 @@ workloads = st.builds(
     gradient_checkpointing=st.booleans(),
     attention=st.sampled_from([None, None, "flash_attention_2"]),
 )
-benches = st.builds(
-    Bench,
+devices = st.builds(
+    FakeDevice,
     st.integers(500, 60_000),
     st.sampled_from(["t4", "a100-80gb", "cpu"]),
     st.builds(
@@ -80,27 +90,33 @@ benches = st.builds(
     st.sampled_from([0, 3000]),
     st.sampled_from([0, 0, 0, 1, 2]),
 )
-heals = st.one_of(st.sampled_from(["safe", True, False]), st.sets(st.sampled_from(HEALABLE)))
+heals = st.one_of(
+    st.sampled_from(["safe", True, False]), st.sets(st.sampled_from(list(MAY_CHANGE)))
+)
 
 
 @settings(max_examples=1000)
-@given(workloads, benches, heals, st.integers(1, 12))
-def test_the_ladders_promises(workload, bench, heal, limit):
-    decision = bench.decide(workload, heal, limit)
-    assert len(set(bench.probed)) == len(bench.probed) == len(decision.attempts) <= limit
+@given(workloads, devices, heals, st.integers(1, 12))
+def test_the_search_stays_within_its_limits_and_permissions(workload, device, heal, limit):
+    decision = device.decide(workload, heal, limit)
+    assert len(set(device.probed)) == len(device.probed)
+    assert len(decision.attempts) == len(device.probed)
+    assert len(device.probed) <= limit
 
-    safe = set() if bench.model.has_batch_norm else {"batch_size", "gradient_checkpointing"}
-    named = {"safe": safe if workload.mode == "train" else set(), True: HEALABLE, False: ()}
+    safe = set() if device.model.has_batch_norm else {"batch_size", "gradient_checkpointing"}
+    named = {"safe": safe if workload.mode == "train" else set(), True: MAY_CHANGE, False: ()}
     allowed = heal if isinstance(heal, set) else named[heal]
-    for tried in bench.probed:
-        assert set(permissions_needed(changes(workload, tried))) <= set(allowed)
+    may_change = {field for name in allowed for field in MAY_CHANGE[name]}
+    for tried in device.probed:
+        changed = {name for name, value in vars(tried).items() if value != getattr(workload, name)}
+        assert changed <= may_change
         assert tried.batch_size * tried.grad_accum == workload.batch_size * workload.grad_accum
 
     if decision.verdict == "healed":
-        proof = bench.result(decision.effective)
-        assert decision.effective in bench.probed
+        proof = device.result(decision.effective)
+        assert decision.effective in device.probed
         assert proof.outcome == "ok"
-        assert proof.memory.required_bytes <= 0.9 * bench.target.cap_bytes
+        assert proof.memory.required_bytes <= 0.9 * device.target.cap_bytes
         assert workload.seq_len <= 1024 or "seq_len" in (heal if isinstance(heal, set) else ())
     else:
         assert decision.effective == workload
@@ -110,38 +126,55 @@ TRAIN = Workload("model", mode="train", precision="fp32", batch_size=16, seq_len
 
 
 def test_a_later_step_takes_back_what_earlier_ones_gave_up():
-    decision = Bench(30_000).decide(TRAIN, True)
+    decision = FakeDevice(30_000).decide(TRAIN, True)
     assert decision.changes == {"precision": "bf16", "batch_size": 4, "grad_accum": 4}
+    strategies = [attempt.strategy for attempt in decision.attempts]
+    assert list(dict.fromkeys(strategies)) == [
+        "requested",
+        "other precision",
+        "take back seq_len",
+        "take back checkpointing",
+        "take back batch_size",
+    ]
+    assert {type(strategy) for strategy in strategies} == {str}
 
 
 def test_weights_that_are_too_big_end_the_search_at_once():
-    bench = Bench(900)
-    decision = bench.decide(TRAIN, "safe")
-    assert (decision.verdict, len(bench.probed)) == ("too_big", 1)
+    device = FakeDevice(900)
+    decision = device.decide(TRAIN, "safe")
+    assert decision.verdict == "too_big"
+    assert len(device.probed) == 1
     assert "weights and state alone take" in decision.reason
 
 
 def test_four_bit_training_brings_lora_only_if_that_is_allowed():
-    assert Bench(12_000).decide(TRAIN, ["precision", "batch_size"]).verdict == "too_big"
-    healed = Bench(12_000).decide(TRAIN, ["precision", "lora", "batch_size"]).effective
-    assert (healed.precision, healed.lora, healed.batch_size) == ("nf4", True, 4)
+    assert FakeDevice(12_000).decide(TRAIN, ["precision", "batch_size"]).verdict == "too_big"
+    healed = FakeDevice(12_000).decide(TRAIN, ["precision", "lora", "batch_size"]).effective
+    assert healed.precision == "nf4"
+    assert healed.lora is True
+    assert healed.batch_size == 4
 
 
-def test_emulated_bf16_is_left_only_by_name():
+def test_emulated_bf16_is_replaced_only_if_heal_names_precision():
     workload = TRAIN.replace(precision="bf16-mixed")
-    assert Bench(10**6, "t4").decide(workload, True).verdict == "fits"
-    assert Bench(10**6, "t4").decide(workload, ["precision"]).changes == {"precision": "fp16-mixed"}
+    assert FakeDevice(10**6, "t4").decide(workload, True).verdict == "fits"
+    assert FakeDevice(10**6, "t4").decide(workload, ["precision"]).changes == {
+        "precision": "fp16-mixed"
+    }
 
 
 def test_a_batch_that_gets_no_answer_does_not_hide_a_larger_one():
-    assert Bench(50_000, flaky=1).decide(TRAIN, True).changes == {"batch_size": 4, "grad_accum": 4}
+    assert FakeDevice(50_000, flaky=1).decide(TRAIN, True).changes == {
+        "batch_size": 4,
+        "grad_accum": 4,
+    }
 
 
 def test_a_step_that_gets_no_answer_does_not_hide_the_next():
-    decision = Bench(39_000, flaky=1).decide(TRAIN.replace(batch_size=2, seq_len=1024), True)
+    decision = FakeDevice(39_000, flaky=1).decide(TRAIN.replace(batch_size=2, seq_len=1024), True)
     assert decision.changes == {"gradient_checkpointing": True}
 
 
 def test_batch_norm_keeps_two_rows():
-    bench = Bench(42_000, model=dataclasses.replace(MODEL, has_batch_norm=True), flaky=1)
-    assert bench.decide(TRAIN, ["batch_size"]).effective.batch_size == 2
+    device = FakeDevice(42_000, model=dataclasses.replace(MODEL, has_batch_norm=True), flaky=1)
+    assert device.decide(TRAIN, ["batch_size"]).effective.batch_size == 2

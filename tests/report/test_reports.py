@@ -47,14 +47,16 @@ def test_it(model, fit): pass
     def read(name):
         return (pytester.path / name).read_text(encoding="utf-8")
 
-    assert (done.case["nodeid"], done.case["requested"]["model"]) == (nodeid, ODD)
+    assert done.case["nodeid"] == nodeid
+    assert done.case["requested"]["model"] == ODD
     assert ODD in done.text
     assert yaml.safe_load(read("p.yaml"))["patches"][0]["nodeid"] == nodeid
     properties = {
         p.get("name"): p.get("value")
         for p in ElementTree.fromstring(read("j.xml")).iter("property")
     }
-    assert (properties["fitcheck_model"], properties["fitcheck_verdict"]) == (ODD, "healed")
+    assert properties["fitcheck_model"] == ODD
+    assert properties["fitcheck_verdict"] == "healed"
     assert read("summary") == "an earlier step\n\n" + read("r.md")
     html, markdown = Page(read("r.html")), Page(MarkdownIt().enable("table").render(read("r.md")))
     for page in (html, markdown):
@@ -66,7 +68,8 @@ def test_it(model, fit): pass
 @pytest.mark.parametrize("path", ["r.txt", "test_it.py/r.md"])
 def test_a_bad_path_is_refused_before_the_run(run, path):
     done = run(f"--fitcheck-report={path}", source="def test_it(): pass")
-    assert (done.ret, "passed" in done.text) == (pytest.ExitCode.USAGE_ERROR, False)
+    assert done.ret == pytest.ExitCode.USAGE_ERROR
+    assert "passed" not in done.text
 
 
 def test_the_step_summary_is_appended_to_under_a_writer_that_holds_it_open(
@@ -80,3 +83,12 @@ def test_the_step_summary_is_appended_to_under_a_writer_that_holds_it_open(
         shell.write("after\n")
     assert summary.read_text().startswith("before\n## fitcheck")
     assert summary.read_text().endswith("after\n")
+
+
+@pytest.mark.parametrize(("report", "imported"), [("r.md", False), ("r.html", True)])
+def test_jinja_is_imported_only_for_an_html_report(run, pytester, report, imported):
+    pytester.makeconftest(
+        "import sys\ndef pytest_unconfigure(): print('jinja2:', 'jinja2' in sys.modules)"
+    )
+    done = run(f"--fitcheck-report={report}", source="def test_it(): pass", fresh=True)
+    assert f"jinja2: {imported}" in done.text

@@ -1,3 +1,5 @@
+from pytest_fitcheck._report.terminal import watch_summary
+
 MANY = """
 import pytest
 
@@ -34,3 +36,12 @@ def test_the_header_shows_the_hardware(run):
     done.assert_outcomes(passed=1)
     done.result.stdout.fnmatch_lines(["*CPU, * core*, RAM * free), bf16 *", "*torch *, peft *"])
     assert done.report["hardware"]["versions"]["torch"]
+
+
+def test_only_an_alerts_level_colours_a_line():
+    alert = {"layer": "0", "step": 1, "level": "critical", "message": "NaN"}
+    counts = {"checks": 1, "runs": 1, "errors": 0, "total_seconds": 0, "mean_seconds": 0}
+    hook = {"name": "warning signs", "last_step": 1, **counts}
+    watched = {"alerts": [alert], "alert_count": 1, "hooks": [hook], "stats": [], "gradients": []}
+    lines = watch_summary({"test_it": watched}, 200, everything=True)
+    assert [colour for _, colour in lines] == ["bold", "red", None]
