@@ -1,1 +1,1 @@
-"""A model of torch's CUDA allocator, which turns a trace of allocations into a need."""
+"""A model of torch's CUDA allocator, which turns a trace into the memory that it needs."""

@@ -21,20 +21,24 @@ UNLIMITED = 1 << 96
 
 # A free block's key is its size and then its address, so that keys sort as upstream's
 # comparator does. Each new segment lies below the last, because the driver takes its address
-# ranges from mmap, which Linux fills from the top down. To put the oldest first, it lies above.
+# ranges from mmap, which Linux fills from the top down. With ``oldest_first`` it lies above.
 _SHIFT = 128
 _USED, _FREE, _UNMAPPED = range(3)
 
 
 @dataclass(frozen=True)
 class AllocatorSettings:
+    """The options of ``PYTORCH_CUDA_ALLOC_CONF`` that are modelled, and torch's block order."""
+
     expandable_segments: bool = False
     max_split_bytes: int = UNLIMITED
     oldest_first: bool = False
-    """Of equal blocks, it takes the oldest segment's: ``BlockComparatorSizeCounterAddress``."""
+    """Of blocks of one size, prefer the oldest segment: ``BlockComparatorSizeCounterAddress``."""
 
 
 class Block:
+    """A range of addresses in a segment, linked to its neighbours there."""
+
     __slots__ = ("address", "next", "pool", "previous", "size", "state")
 
     def __init__(self, pool: _Pool, address: int, size: int, state: int) -> None:
@@ -55,6 +59,7 @@ class Block:
         return rest
 
     def absorb(self, following: Block) -> None:
+        """Merge the next block into this one."""
         self.size += following.size
         self.next = following.next
         if following.next is not None:
@@ -62,13 +67,13 @@ class Block:
 
 
 class _Pool:
-    """The free blocks of one size class."""
+    """The free blocks of one stream and one size class, small or large."""
 
     def __init__(self, page: int) -> None:
         self.page = page
         self.keys: list[int] = []
         self.blocks: dict[int, Block] = {}
-        self.first: Block | None = None  # of its expandable segment
+        self.first: Block | None = None  # the first block of the pool's expandable segment
 
     def add(self, block: Block) -> None:
         key = block.size << _SHIFT | block.address
@@ -80,7 +85,7 @@ class _Pool:
         del self.keys[bisect_left(self.keys, key)], self.blocks[key]
 
     def release(self, block: Block) -> Block:
-        """``free_block``: mark it free, and merge it with its free neighbours."""
+        """Mark a block free, merge it with free neighbours, and return it (``free_block``)."""
         block.state = _FREE
         before, after = block.previous, block.next
         if after is not None and after.state == _FREE:
@@ -113,7 +118,7 @@ class CachingAllocator:
         self._edge = 1 << (_SHIFT - 1)
 
     def allocate(self, request: int, stream: int = 0) -> Block:
-        """``malloc``. Streams share no block."""
+        """Return a block of at least ``request`` bytes from the stream's pools (``malloc``)."""
         size = -(-request // MIN_BLOCK) * MIN_BLOCK
         small = size <= SMALL_SIZE
         pool = self._pools.get((stream, small)) or self._add_pool(stream, small)
@@ -130,11 +135,12 @@ class CachingAllocator:
         return block
 
     def free(self, block: Block) -> None:
+        """Return a block to its pool. Its memory stays reserved."""
         self.allocated -= block.size
         block.pool.release(block)
 
     def empty_cache(self) -> None:
-        """``release_cached_blocks``."""
+        """Give unused segments and pages back to the device (``release_cached_blocks``)."""
         for pool in self._pools.values():
             for block in list(pool.blocks.values()):
                 self._release(block)
@@ -144,24 +150,28 @@ class CachingAllocator:
         return pool
 
     def _take_free(self, pool: _Pool, size: int) -> Block | None:
-        """``get_free_block``: the best fit, sparing oversize blocks and those that can grow."""
+        """Remove and return the free block that fits best, if any (``get_free_block``).
+
+        Oversize blocks are kept for large requests, and blocks that can grow are taken last.
+        """
         keys = pool.keys
         index = bisect_left(keys, size << _SHIFT)
         if index == len(keys):
             return None
         block = pool.blocks[keys[index]]
         while self._expandable and index + 1 < len(keys):
-            rival = pool.blocks[keys[index + 1]]
-            if _reach(rival) >= _reach(block):
+            candidate = pool.blocks[keys[index + 1]]
+            if _size_if_grown(candidate) >= _size_if_grown(block):
                 break
-            block, index = rival, index + 1
-        if block.size >= (self._max_split if size < self._max_split else size + LARGE_BUFFER):
+            block, index = candidate, index + 1
+        too_large = self._max_split if size < self._max_split else size + LARGE_BUFFER
+        if block.size >= too_large:
             return None
         del pool.blocks[keys.pop(index)]
         return block
 
     def _reserve(self, pool: _Pool, size: int) -> Block:
-        """``alloc_block``, with ``malloc``'s retries after releasing cached memory."""
+        """Reserve a new block (``alloc_block``), freeing caches first as ``malloc`` does."""
         if self.reserved + self._growth(pool, size) > self.limit:
             self._release_oversize(pool, size)
         if self.reserved + self._growth(pool, size) > self.limit:
@@ -170,10 +180,12 @@ class CachingAllocator:
         self.reserved += growth
         if self.reserved > self.limit:
             self.overflowed, self.limit = True, self.reserved
-        return self._map(pool, size) if self._expandable else self._segment(pool, growth, _FREE)
+        if self._expandable:
+            return self._map(pool, size)
+        return self._segment(pool, growth, _FREE)
 
     def _growth(self, pool: _Pool, size: int) -> int:
-        """``get_allocation_size``, or the pages that an expandable segment has to map."""
+        """Return the bytes to reserve: ``get_allocation_size``, or the pages to be mapped."""
         if self._expandable:
             return sum(pages for _, pages in self._pages(pool, size))
         if pool.page == SMALL_BUFFER:
@@ -186,7 +198,10 @@ class CachingAllocator:
         return Block(pool, min(before, self._edge), size, state)
 
     def _pages(self, pool: _Pool, size: int) -> list[tuple[Block, int]]:
-        """``find_expandable_block``: the lowest gap that holds ``size``, and what to map of it."""
+        """Return the unmapped blocks, and the bytes to map of each, that make room for ``size``.
+
+        They are in the lowest gap that is large enough (``find_expandable_block``).
+        """
         if pool.first is None:
             pool.first = self._segment(pool, UNLIMITED, _UNMAPPED)
         plan: list[tuple[Block, int]] = []
@@ -205,7 +220,7 @@ class CachingAllocator:
         return plan
 
     def _map(self, pool: _Pool, size: int) -> Block:
-        """``try_allocate_expandable_block``."""
+        """Map pages for ``size`` bytes and return the block (``try_allocate_expandable_block``)."""
         for gap, pages in self._pages(pool, size):
             if pages < gap.size:
                 gap.split(pages)
@@ -214,7 +229,10 @@ class CachingAllocator:
         return block
 
     def _release_oversize(self, pool: _Pool, size: int) -> None:
-        """``release_available_cached_blocks``: one block that is enough, or the largest few."""
+        """Release one oversize block that is large enough, or else the largest few.
+
+        This is ``release_available_cached_blocks``.
+        """
         wanted = max(size, self._max_split)
         oversize = [pool.blocks[key] for key in pool.keys if key >> _SHIFT >= self._max_split]
         enough = [block for block in oversize if block.size >= wanted]
@@ -224,7 +242,7 @@ class CachingAllocator:
                 self._release(block)
 
     def _release(self, block: Block) -> None:
-        """``release_block`` for a whole segment, or ``unmap_block`` for whole pages."""
+        """Give back a whole segment (``release_block``) or whole pages (``unmap_block``)."""
         pool = block.pool
         if not self._expandable:
             if block.previous is None and block.next is None:
@@ -251,8 +269,8 @@ class CachingAllocator:
             block.previous.absorb(block)
 
 
-def _reach(block: Block) -> int:
-    """A free block's size with the unmapped range that it could grow into."""
+def _size_if_grown(block: Block) -> int:
+    """Return a free block's size plus the unmapped range that it could grow into."""
     after = block.next
     return block.size + (after.size if after is not None and after.state == _UNMAPPED else 0)
 

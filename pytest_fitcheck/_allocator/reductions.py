@@ -9,7 +9,7 @@ _MIN_VALUES, _MAX_VALUES = 16, 256  # for one thread
 
 
 def staging_bytes(rows: int, columns: int, chip: Chip) -> int:
-    """Return its size for summing the rows of a matrix in fp32, as a bias's gradient does.
+    """Return the buffer's size for summing a matrix's rows in fp32, as a bias's gradient does.
 
     This mirrors ``setReduceConfig`` in ``aten/src/ATen/native/cuda/Reduce.cuh``. The buffer for a
     sum along the rows is smaller by a block's width, and is left out.

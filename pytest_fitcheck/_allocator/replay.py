@@ -26,8 +26,8 @@ _WARMUP_MARGIN = int(1.2 * GIB)  # transformers' caching_allocator_warmup leaves
 
 
 @dataclass
-class _Pass:
-    """One replay: the counters after each event."""
+class _Replay:
+    """The allocator's counters after each event of one replay, and each allocation's block size."""
 
     overflowed: bool
     allocated: list[int]
@@ -36,11 +36,11 @@ class _Pass:
 
 
 def replay(trace: Trace, runtime: Runtime, capacity: int | None, engine: str) -> Memory:
-    """The memory that ``trace`` takes. It fits if and only if ``required_bytes <= capacity``.
+    """Return the memory that ``trace`` takes. It fits exactly if ``required_bytes <= capacity``.
 
-    A reserved peak above the capacity proves nothing, since the allocator gives cached
-    segments back before it fails. So the verdict and the peaks come from a replay at the
-    capacity. If that overflows, the peaks are those on a device that is large enough.
+    A reserved peak above the capacity proves nothing, since the allocator gives cached segments
+    back before it fails. So the verdict and the peaks come from a replay at the capacity. If that
+    overflows, the peaks are those on a device that is large enough.
     """
     limit = UNLIMITED if capacity is None else capacity - runtime.context_bytes
     run = _run(trace, runtime, limit)
@@ -55,17 +55,18 @@ def replay(trace: Trace, runtime: Runtime, capacity: int | None, engine: str) ->
     return _figures(trace, run, runtime, need + runtime.context_bytes, engine)
 
 
-def _smallest(trace: Trace, runtime: Runtime, limit: int) -> tuple[int, _Pass]:
-    """The limit at which a replay completes, raising ``limit`` by what each failure lacked."""
+def _smallest(trace: Trace, runtime: Runtime, limit: int) -> tuple[int, _Replay]:
+    """Raise ``limit`` by what each replay lacks until one completes, and return both."""
     while (run := _run(trace, runtime, limit)).overflowed:
         limit = max(max(run.reserved), limit + ROUND_LARGE)
     return limit, run
 
 
-def _run(trace: Trace, runtime: Runtime, limit: int) -> _Pass:
+def _run(trace: Trace, runtime: Runtime, limit: int) -> _Replay:
+    """Replay a trace once, on an allocator that may reserve ``limit`` bytes."""
     allocator = (CachingAllocator if runtime.caching else PlainAllocator)(runtime.allocator, limit)
     live: dict[Allocation, Block] = {}
-    run = _Pass(False, [], [], {})
+    run = _Replay(False, [], [], {})
     for event in trace.events:
         block = live.pop(event, None)
         if block is not None:
@@ -84,18 +85,21 @@ def _run(trace: Trace, runtime: Runtime, limit: int) -> _Pass:
 
 
 def _size(event: Allocation, runtime: Runtime, limit: int) -> int:
+    """Return the bytes of an allocation whose size depends on the device."""
     if event.kind == WORKSPACE:
         return runtime.workspace_bytes
     if event.kind == REDUCTION:
         return staging_bytes(event.size, event.columns, runtime.chip) if runtime.chip else 0
-    total = limit + runtime.context_bytes
+    # What is left is transformers' warm-up block, which only a caching allocator gets.
     if not runtime.caching:
         return 0
-    # On a device under the margin, which only a cap can make, the real total still applies.
+    total = limit + runtime.context_bytes
+    # Only a cap makes a device smaller than the margin, and transformers does not see caps.
     return min(event.size, total - _WARMUP_MARGIN) if total > _WARMUP_MARGIN else event.size
 
 
-def _figures(trace: Trace, run: _Pass, runtime: Runtime, required: int, engine: str) -> Memory:
+def _figures(trace: Trace, run: _Replay, runtime: Runtime, required: int, engine: str) -> Memory:
+    """Return a replay's peaks, breakdown and timeline. The peaks are those of the last step."""
     events, allocated, reserved = trace.events, run.allocated, run.reserved
     if not events:
         return Memory(source=source_of(engine), engine=engine, required_bytes=required)

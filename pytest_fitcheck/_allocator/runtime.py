@@ -21,10 +21,12 @@ _HARMLESS = {"backend:native"}
 
 @dataclass(frozen=True)
 class Runtime:
+    """How a device allocates memory, and what it holds besides tensors. The default is a CPU."""
+
     caching: bool = False
     allocator: AllocatorSettings = AllocatorSettings()  # noqa: RUF009 (it is frozen)
     workspace_bytes: int = 0
-    """Held for each thread that multiplies matrices."""
+    """The BLAS workspace that each thread holds once it has multiplied matrices."""
     context_bytes: int = 0
     notes: tuple[str, ...] = ()
     chip: Chip | None = None
@@ -33,6 +35,7 @@ class Runtime:
 def runtime_for(
     device: Device, environ: Mapping[str, str], *, oldest_first: bool = False
 ) -> Runtime:
+    """Return a device's runtime under ``environ``, with notes on what is not modelled."""
     if device.kind == "cpu":
         return Runtime()
     if device.kind not in ("cuda", "rocm"):
@@ -49,13 +52,16 @@ def runtime_for(
 
 
 def with_collectives(device: Device) -> Device:
-    """NCCL's buffers lie outside torch's counters, as the context does."""
+    """Return the device with NCCL's buffers added to its context, as torch counts neither."""
     extra = 0 if device.kind == "cpu" else NCCL_BYTES
     return dataclasses.replace(device, context_bytes=device.context_bytes + extra)
 
 
 def _allocator_settings(environ: Mapping[str, str]) -> tuple[AllocatorSettings, list[str]]:
-    """``c10/cuda/CUDAAllocatorConfig.h``: the first variable that is set holds all settings."""
+    """Return the allocator's settings from the environment, and notes on those not modelled.
+
+    Only the first variable that is set counts, as in ``c10/cuda/CUDAAllocatorConfig.h``.
+    """
     variable = next((name for name in _ALLOCATOR_VARIABLES if environ.get(name)), "")
     expandable, max_split, notes = False, UNLIMITED, []
     text = environ.get(variable, "").replace(" ", "")
@@ -71,9 +77,9 @@ def _allocator_settings(environ: Mapping[str, str]) -> tuple[AllocatorSettings, 
 
 
 def _workspace(device: Device, environ: Mapping[str, str]) -> int:
-    """``parseChosenWorkspaceSize`` in ``aten/src/ATen/cuda/CublasHandlePool.cpp``.
+    """Return the bytes of one thread's BLAS workspace, with hipBLASLt's own buffer on ROCm.
 
-    hipBLASLt has a buffer of its own beside it.
+    See ``parseChosenWorkspaceSize`` in ``aten/src/ATen/cuda/CublasHandlePool.cpp``.
     """
     if device.kind == "rocm":
         large = (device.architecture or "").startswith(("gfx94", "gfx95"))

@@ -1,4 +1,4 @@
-"""The allocations and frees of one run, in order, free of any one card's sizes."""
+"""The allocations and frees of one run, in order, independent of any one card."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ WEIGHTS, GRADIENTS, OPTIMIZER_STATE = "weights", "gradients", "optimizer_state"
 ACTIVATIONS, KV_CACHE, TEMPORARIES = "activations", "kv_cache", "temporaries"
 CATEGORIES = (WEIGHTS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, KV_CACHE, TEMPORARIES)
 
-# What an allocation is, where its size is not the whole story.
+# Kinds of event. A tensor has a fixed size. The replay sizes a BLAS workspace, transformers'
+# warm-up block and a reduction's buffer for the device. EMPTY_CACHE allocates nothing.
 TENSOR, WORKSPACE, WARMUP, EMPTY_CACHE, REDUCTION = range(5)
 
 
 class Allocation:
-    """One storage. It stands in a trace once when it is made, and again when it is freed."""
+    """One storage. It appears in a trace once when it is made, and again when it is freed."""
 
     __slots__ = ("category", "columns", "kind", "module", "phase", "size", "stream")
 
@@ -22,7 +23,7 @@ class Allocation:
     ):
         self.stream = stream
         self.columns = 0
-        """Of a ``REDUCTION``, whose ``size`` counts the rows that it sums."""
+        """For a ``REDUCTION``: the columns that it sums. Its ``size`` is the number of rows."""
         self.size = size
         self.phase = phase
         self.category = category
@@ -32,15 +33,18 @@ class Allocation:
 
 @dataclass
 class Trace:
+    """The events of a run, which ``replay`` turns into memory figures."""
+
     events: list[Allocation] = field(default_factory=list)
     last_step: int = 0
     """The index of the first event of the last step, where peak counters are reset."""
 
 
 def rescaled(trace: Trace, prime: int, batch_size: int) -> Trace:
-    """The likely trace at another batch size, from one whose batch size was ``prime``.
+    """Estimate the trace at ``batch_size`` from one recorded at the batch size ``prime``.
 
-    Few other dimensions are multiples of a large prime, so its factors in a size are the batch's.
+    Few other dimensions are multiples of a large prime, so each such factor of a size is taken to
+    come from the batch.
     """
     copies = {}
     for event in dict.fromkeys(trace.events):

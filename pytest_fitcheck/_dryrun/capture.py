@@ -1,13 +1,12 @@
-"""What ``torch.compile`` makes of a step: its graph breaks, and the lengths that a graph serves."""
+"""Observing ``torch.compile`` in a step: its graph breaks, and the lengths that a graph serves."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -25,8 +24,12 @@ _TORCH = str(Path(torch.__file__).parent)
 _MAX_NOTED = 10
 
 
-class Capture(logging.Handler):
-    """``meta`` runs AOTAutograd's forward and backward graphs as they are, before fusion."""
+class CompileCapture(logging.Handler):
+    """Collects the graphs, graph breaks and length guards of a compiled step.
+
+    The ``meta`` engine runs AOTAutograd's forward and backward graphs unfused. The others use
+    inductor.
+    """
 
     def __init__(self, engine: str) -> None:
         super().__init__()
@@ -38,6 +41,7 @@ class Capture(logging.Handler):
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
+        """Compile through this object within the context, starting from empty caches."""
         torch.compiler.reset()
         try:
             with (
@@ -48,19 +52,24 @@ class Capture(logging.Handler):
             ):
                 yield
         except Exception as error:
-            self._translate(error)
+            self._raise_if_known(error)
             raise
         finally:
             torch.compiler.reset()
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Record the graph break that dynamo logged."""
         text = record.getMessage()
         if reason := _reason(text.partition("Graph Break Reason:")[2]):
             frames = _FRAME.findall(text.partition("Most recent bytecode")[0])
             self._breaks[f"{_place(frames)}: {reason}"] = None
 
-    def conclude(self, batch: Any, workload: Workload, limit: int | None) -> list[str]:
-        """Notes on what was captured. Raises ``InvalidInput`` if the mark demands more."""
+    def check(self, batch: object, workload: Workload, limit: int | None) -> list[str]:
+        """Return notes on what was compiled.
+
+        Raise ``InvalidInput`` for a graph break that the mark forbids, or if a dynamic graph cannot
+        serve every length up to the workload's. ``limit`` is the model's longest sequence.
+        """
         if self._breaks and workload.compile is not True:
             raise InvalidInput(f"graph break at {next(iter(self._breaks))}", fix=_EAGER)
         notes = [f"graph break at {place}" for place in list(self._breaks)[:_MAX_NOTED]]
@@ -85,12 +94,15 @@ class Capture(logging.Handler):
                 )
         return notes
 
-    def _compile(self, graph: Any, inputs: Any, **options: Any) -> Any:
+    def _compile(
+        self, graph: torch.fx.GraphModule, inputs: Sequence[object], **options: object
+    ) -> object:
         self._graphs += 1
         self._guards += compat.length_guards()
         return self._backend(graph, inputs)
 
-    def _translate(self, error: Exception) -> None:
+    def _raise_if_known(self, error: Exception) -> None:
+        """Raise fitcheck's own error if ``error`` is a missing compiler or a graph break."""
         for link in causes(error):
             inner = getattr(link, "inner_exception", link)
             if type(inner).__name__ in _NO_COMPILER:
@@ -107,13 +119,16 @@ class Capture(logging.Handler):
 
 
 def _reason(text: str) -> str:
-    """The first line that does more than announce the next."""
+    """Return the first line of dynamo's message that is not a heading."""
     lines = filter(None, map(str.strip, text.splitlines()))
-    telling = (x for x in lines if not x.endswith(":") and not x.startswith("Encountered graph"))
-    return next(telling, "")
+    for line in lines:
+        if not line.endswith(":") and not line.startswith("Encountered graph"):
+            return line
+    return ""
 
 
-def _place(frames: list[Any]) -> str:
+def _place(frames: Sequence[tuple[str, int | str]]) -> str:
+    """Return ``file:line`` for the innermost frame, preferring those outside torch."""
     own = [(file, line) for file, line in frames if not file.startswith(_TORCH)] or frames
     if not own:
         return "an unknown line"

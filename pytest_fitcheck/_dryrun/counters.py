@@ -1,4 +1,4 @@
-"""A real card's own allocator, as a dry run caps and reads it."""
+"""Capping a card's own allocator for a dry run, and reading its counters."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import dataclasses
 import gc
 import re
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
 
 from .. import _torch_compat as compat
 from .._allocator.replay import replay
@@ -28,7 +28,8 @@ _ASKED_FOR = re.compile(r"Tried to allocate ([\d.]+ [KMG]iB)")
 class Others:
     """What else holds a card's memory as a dry run starts."""
 
-    strangers_bytes: int | None = None
+    foreign_bytes: int | None = None
+    """What processes outside this pytest run hold, if that is known."""
     own_bytes: int = 0
     """The contexts of this run's other processes."""
     free_ram: int | None = None
@@ -36,10 +37,14 @@ class Others:
 
 
 class Counters:
-    """A device's own allocator: its cap and its peak counters."""
+    """Caps a card's allocator and reads its peaks. ``backend`` is ``torch.cuda`` or its like."""
 
     def __init__(
-        self, backend: Any, device: Device, capacity: int | None, others: Others | None = None
+        self,
+        backend: ModuleType,
+        device: Device,
+        capacity: int | None,
+        others: Others | None = None,
     ) -> None:
         self._others = others or Others()
         self.device = device
@@ -72,6 +77,7 @@ class Counters:
             yield self._history
 
     def reset(self) -> None:
+        """Reset the peak counters before the last step, remembering the need so far."""
         assert self._history is not None
         self._need = max(self._need, self._peaks()[2])
         self._history.mark_last_step()
@@ -86,7 +92,7 @@ class Counters:
         if trace := self._history.trace():
             memory = replay(trace, installed_runtime(self.device), self.capacity, engine)
             breakdown = {**memory.breakdown, "cached_free": reserved - allocated}
-            # The replay's blocks can be rounded otherwise than the real ones were.
+            # The replay may round blocks differently, so make the parts add up to the real peak.
             largest = max(CATEGORIES, key=breakdown.__getitem__)
             breakdown[largest] += allocated - (memory.peak_allocated_bytes or 0)
             memory = dataclasses.replace(memory, breakdown=breakdown)
@@ -97,15 +103,16 @@ class Counters:
             peak_reserved_bytes=reserved,
         )
 
-    def doubt(self, error: BaseException) -> str | None:
-        """Return why running out of memory says nothing of the capacity, or ``None`` if it does."""
+    def why_inconclusive(self, error: BaseException) -> str | None:
+        """Return why an out-of-memory error does not prove the workload too big, or ``None``."""
         shared = "it ran out of memory on a card that other processes were using"
         try:
             free, total = self._backend.mem_get_info()
         except RuntimeError:
             return shared
         asked = _ASKED_FOR.search(str(error))
-        size, reserved = parse_size(asked[1]) if asked else 0, self._backend.memory_reserved()
+        size = parse_size(asked[1]) if asked else 0
+        reserved = self._backend.memory_reserved()
         if self._limit is None:
             return shared
         if reserved + size > self._limit:
@@ -115,13 +122,14 @@ class Counters:
             return f"the card shares the system's RAM, of which only {free_ram} is free just now"
         outside = total - free - reserved
         if self._limit + outside <= total:
-            return None  # all that the cap allows was there to be had
-        late = outside - self._others.own_bytes - self.device.context_bytes - _CONTEXT_GROWTH
-        strangers = max(self._others.strangers_bytes or 0, late)
-        return shared if strangers > _IDLE and size <= free + strangers else None
+            return None  # the card had room for all that the cap allows
+        # Memory that this run cannot account for belongs to a process that started since.
+        unexplained = outside - self._others.own_bytes - self.device.context_bytes - _CONTEXT_GROWTH
+        foreign = max(self._others.foreign_bytes or 0, unexplained)
+        return shared if foreign > _IDLE and size <= free + foreign else None
 
     def _peaks(self) -> tuple[int, int, int]:
-        """Allocated, reserved, and what could not have been given back under pressure."""
+        """Return the peak bytes allocated, reserved, and impossible to release under pressure."""
         self._backend.synchronize()
         stats = self._backend.memory_stats()
         allocated, reserved = (

@@ -1,4 +1,4 @@
-"""Whose fault a dry run's error is: the test's, the device's, or nobody's that is known."""
+"""Deciding whether a dry run's error is the test's mistake, the device's limit, or unknown."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import re
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from .._core.error_kinds import ErrorKind, causes, classify_error
 from .._core.errors import InvalidInput, Undecidable, Unsupported, one_line
@@ -20,7 +19,8 @@ from .._models.hub import hub_trouble
 from .._models.model_profile import declared_positions
 
 _SIMPLER_ATTENTION = {"flash_attention_2": "sdpa", "sdpa": "eager"}
-# Raised by the user's own line, these do not depend on where tensors live.
+_TRANSIENT = (ErrorKind.OOM, ErrorKind.HOST_OOM, ErrorKind.NO_DEVICE, ErrorKind.DEVICE_ASSERT)
+# When the user's own code raises one of these, it would do so on any device.
 _PLAIN_MISTAKES = (NameError, AttributeError, KeyError, ImportError, ZeroDivisionError, TypeError)
 # A full card, a driver or the network causes these as often as the program does.
 _LIBRARY_FAULT = re.compile(
@@ -33,10 +33,12 @@ _LIBRARY_FAULT = re.compile(
 
 
 class BadIndex(IndexError):
-    """The simulator found a known index outside its tensor."""
+    """Raised by the simulator for an index whose value is known and is out of range."""
 
 
 class Diagnosis:
+    """Turns a dry run's error into a ``Result``, which it builds by calling ``result``."""
+
     def __init__(
         self, builder: Builder, context: BuildContext, result: Callable[..., Result]
     ) -> None:
@@ -44,6 +46,7 @@ class Diagnosis:
         self._simulated = context.engine != DEVICE
 
     def of(self, error: BaseException) -> Result:
+        """Return an ``invalid``, ``unsupported`` or ``unknown`` result for an error."""
         if isinstance(error, InvalidInput | Unsupported):
             outcome = Outcome.INVALID if isinstance(error, InvalidInput) else Outcome.UNSUPPORTED
             return self._result(outcome, message=str(error), fix=error.fix)
@@ -62,12 +65,14 @@ class Diagnosis:
             return self._result(Outcome.UNKNOWN, message=message, transient=True)
 
         frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if is_project_file(frame.filename)] if self._custom else []
+        own = []
+        if self._runs_user_code:
+            own = [frame for frame in frames if is_project_file(frame.filename)]
         where = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
         message = one_line(error) + where
         lines = [frame for frame in frames if not frame.name.startswith("__get")]
         raised_by_user = bool(own) and own[-1] is lines[-1]
-        fix = self._lacking(kind, message) if not own else None
+        fix = self._fix_for_unsupported(kind, message) if not own else None
         if fix is not None:
             return self._result(Outcome.UNSUPPORTED, message=message, fix=fix)
         if limit := self._passed_limit(error):
@@ -75,20 +80,22 @@ class Diagnosis:
             return self._result(Outcome.INVALID, message=message, fix={"seq_len": limit})
         if self._is_mistake(error, kind, raised_by_user):
             return self._result(Outcome.INVALID, message=message)
-        passing = (ErrorKind.OOM, ErrorKind.HOST_OOM, ErrorKind.NO_DEVICE, ErrorKind.DEVICE_ASSERT)
-        transient = kind in passing or any(isinstance(link, OSError) for link in causes(error))
+        transient = kind in _TRANSIENT or any(isinstance(link, OSError) for link in causes(error))
         what = "simulation" if self._simulated else "dry run"
         return self._result(
             Outcome.UNKNOWN, message=f"the {what} failed: {message}", transient=transient
         )
 
     @property
-    def _custom(self) -> bool:
+    def _runs_user_code(self) -> bool:
         workload = self._builder.workload
         return bool(callable(workload.model) or workload.inputs or workload.step)
 
-    def _lacking(self, kind: ErrorKind, message: str) -> dict[str, Any] | None:
-        """If the device or the libraries cannot do what the fields ask, the way around it."""
+    def _fix_for_unsupported(self, kind: ErrorKind, message: str) -> dict[str, str] | None:
+        """Return the fields to change if the device or a library cannot do what they ask.
+
+        The dict is empty if no change helps. Return ``None`` for any other error.
+        """
         workload = self._builder.workload
         if kind is ErrorKind.ATTENTION and workload.attention in _SIMPLER_ATTENTION:
             return {"attention": _SIMPLER_ATTENTION[workload.attention]}
@@ -97,31 +104,30 @@ class Diagnosis:
         if self._simulated:
             return None
         if kind is ErrorKind.QUANTIZATION and workload.precision in QUANTIZED:
-            return (
-                {"precision": sixteen_bit(self._context.hardware)}
-                if "not available" in message
-                else None
-            )
+            if "not available" in message:
+                return {"precision": sixteen_bit(self._context.hardware)}
+            return None
         if kind is ErrorKind.PRECISION and "not implemented for" in message:
-            return {"compute_dtype" if workload.precision in QUANTIZED else "precision": "fp32"}
+            field = "compute_dtype" if workload.precision in QUANTIZED else "precision"
+            return {field: "fp32"}
         return None
 
     def _passed_limit(self, error: BaseException) -> int | None:
-        """The config's context length, if going past it is what broke an index or a shape."""
+        """Return the model's context length, if exceeding it is what broke an index or a shape."""
         config, workload = self._builder.config, self._builder.workload
         limit = declared_positions(config) if config is not None else None
-        if limit is None or (workload.seq_len or 0) <= limit or self._custom:
+        if limit is None or (workload.seq_len or 0) <= limit or self._runs_user_code:
             return None
         sized = isinstance(error, RuntimeError | ValueError) and str(limit) in str(error)
         return limit if isinstance(error, IndexError) or sized else None
 
     def _is_mistake(self, error: BaseException, kind: ErrorKind, raised_by_user: bool) -> bool:
-        """Whether the user's functions would fail like this on any device."""
+        """Return whether the error is the user's own, and would occur on any device."""
         if kind is ErrorKind.LORA_TARGETS:
             return True
         if self._builder.profile is None and "negative dimension" in str(error):
             return True  # a size in the config
-        if not self._custom or not isinstance(error, Exception):
+        if not self._runs_user_code or not isinstance(error, Exception):
             return False
         if isinstance(error, BadIndex):
             return self._builder.workload.inputs is not None
@@ -130,7 +136,9 @@ class Diagnosis:
             wrong_keys = self._builder.workload.inputs is not None and "forward()" in str(error)
             plain = (raised_by_user or wrong_keys) and isinstance(error, _PLAIN_MISTAKES)
             return plain and not about_tensors
-        ours = self._builder.workload.inputs is None and self._builder.config is not None
+        inputs_generated = (
+            self._builder.workload.inputs is None and self._builder.config is not None
+        )
         return raised_by_user or (
-            kind is ErrorKind.OTHER and not ours and not isinstance(error, OSError)
+            kind is ErrorKind.OTHER and not inputs_generated and not isinstance(error, OSError)
         )

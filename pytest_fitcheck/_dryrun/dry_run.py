@@ -1,18 +1,17 @@
-"""One dry run from start to end, the same on every site."""
+"""One dry run from start to end, the same for every engine."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import nn
 
 from .. import _torch_compat as compat
 from .._allocator.trace import WEIGHTS
-from .._core.result import DEVICE, Outcome, Result, source_of
+from .._core.result import DEVICE, Memory, Outcome, Result, source_of
 from .._core.workload import Workload
 from .._models.build import Builder
 from .._models.context import BuildContext
@@ -21,13 +20,16 @@ from .._steps import steps
 from .._steps.inputs import InputSpec, make_batch
 from .._tracing.history import History
 from .._tracing.tracker import Tracker
-from .capture import Capture
+from .capture import CompileCapture
 from .diagnosis import Diagnosis
 
-Observer = Callable[[nn.Module], contextlib.AbstractContextManager[Any]]
+Observer = Callable[[nn.Module], contextlib.AbstractContextManager[object]]
+"""Gives a context that is entered around the steps of the loaded model."""
 
 
 class DryRun:
+    """Builds a workload's model in a ``BuildContext``, runs its steps, and makes the result."""
+
     def __init__(self, workload: Workload, context: BuildContext) -> None:
         self.context = context
         self.builder = Builder(workload, context)
@@ -40,13 +42,13 @@ class DryRun:
         observer: Observer = contextlib.nullcontext,
         history: History | None = None,
     ) -> None:
-        """Load the model and take its steps."""
+        """Load the model and run its steps, calling ``before_last`` just before the last one."""
         context, tracker = self.context, self.context.tracker
         pretrained = (
             self.builder.workload.probe_weights == "pretrained" and context.engine == DEVICE
         )
         torch.manual_seed(0)
-        capture = Capture(context.engine) if self.builder.workload.compile else None
+        capture = CompileCapture(context.engine) if self.builder.workload.compile else None
         with _collector_off(), contextlib.ExitStack() as stack:
             if tracker:
                 self._track(tracker, stack)
@@ -71,7 +73,7 @@ class DryRun:
             if tracker:
                 tracker.finish()
         if capture:
-            self.builder.notes += capture.conclude(batch, workload, profile.max_seq_len)
+            self.builder.notes += capture.check(batch, workload, profile.max_seq_len)
         if profile.modality == "multimodal" and not workload.inputs and "pixel_values" not in batch:
             self.builder.notes.append(
                 "the model ran on text alone; inputs= can add its other inputs"
@@ -86,8 +88,18 @@ class DryRun:
             stack.enter_context(tracker.following_resizes())
         stack.enter_context(tracker)
 
-    def result(self, outcome: Outcome, **fields: Any) -> Result:
-        notes = (*self.builder.notes, *fields.pop("notes", ()))
+    def result(
+        self,
+        outcome: Outcome,
+        *,
+        message: str = "",
+        memory: Memory | None = None,
+        notes: Iterable[str] = (),
+        fix: Mapping[str, object] | None = None,
+        transient: bool = False,
+        deferred: bool = False,
+    ) -> Result:
+        """Return a result with these fields, and with what building the model found out."""
         return Result(
             outcome=outcome,
             source=source_of(self.context.engine),
@@ -95,18 +107,25 @@ class DryRun:
             defaults=self.builder.defaults,
             model=self.builder.profile,
             fused_by=self.builder.fused_by,
-            notes=tuple(dict.fromkeys(notes)),
-            **fields,
+            notes=tuple(dict.fromkeys([*self.builder.notes, *notes])),
+            message=message,
+            memory=memory,
+            fix=fix or {},
+            transient=transient,
+            deferred=deferred,
         )
 
     def failure(self, error: BaseException) -> Result:
-        """The result of a run that raised anything but running out of memory."""
+        """Return the result for a run that raised an error other than running out of memory."""
         return Diagnosis(self.builder, self.context, self.result).of(error)
 
 
 @contextlib.contextmanager
 def _collector_off() -> Iterator[None]:
-    """Tensors in reference cycles are freed between steps, not at some point that varies."""
+    """Disable automatic garbage collection, so that peaks are the same in every run.
+
+    Tensors in reference cycles are then freed only by the explicit collections between steps.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Dry runs on the device at hand."""
+"""Dry runs on a real device of this machine."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from .numerics import NonFiniteDetector, locate
 def measure(
     workload: Workload, device: Device, capacity: int | None, free_ram: int, others: Others
 ) -> Result:
-    """Dry-run a workload on a device that is here, and check that its values stay finite."""
+    """Dry-run a workload on a device of this machine, and check that its values stay finite."""
     detector = NonFiniteDetector()
     try:
         if device.kind in ("cpu", "mps"):  # MPS has no peak counter, and swaps before it fails
@@ -36,11 +36,9 @@ def measure(
         else:
             counters = card_counters(device, capacity, free_ram, others)
             result = counted(workload, BuildContext(device), counters, detector.watching)
-        return (
-            _with_numerics(result, workload, device, detector)
-            if result.outcome is Outcome.OK
-            else result
-        )
+        if result.outcome is not Outcome.OK:
+            return result
+        return _with_numerics(result, workload, device, detector)
     finally:
         _return_ram()
 
@@ -48,12 +46,13 @@ def measure(
 def _with_numerics(
     result: Result, workload: Workload, device: Device, detector: NonFiniteDetector
 ) -> Result:
+    """Add the detector's findings to a result, repeating the run to locate any NaN or infinity."""
     pretrained = isinstance(workload.model, str) and workload.probe_weights == "pretrained"
     random = not (pretrained or callable(workload.model))
     notes, finding = list(result.notes), None
     if workload.parallel:  # the other ranks would not join a second run
         finding = "it gave non-finite values" if detector.certain else None
-    elif detector.alarmed:
+    elif detector.saw_nonfinite:
         gc.collect()
         run = DryRun(workload.replace(compile=False), BuildContext(device))
         finding = locate(
@@ -73,11 +72,10 @@ def _with_numerics(
 def _tracked(
     workload: Workload, device: Device, capacity: int | None, free: int | None, observer: Observer
 ) -> Result:
-    """Count tensors as operators make them, and refuse the one that would pass the limit."""
+    """Run a workload under a tracker, which refuses the allocation that would pass the limit."""
     limit = min((size for size in (capacity, free) if size is not None), default=None)
-    tracker = (CpuTracker if device.kind == "cpu" else Tracker)(
-        torch.device(device.torch_device).type, limit
-    )
+    tracker_class = CpuTracker if device.kind == "cpu" else Tracker
+    tracker = tracker_class(torch.device(device.torch_device).type, limit)
     run = DryRun(workload, BuildContext(device, tracker))
     try:
         run.run(tracker.mark_last_step, observer=observer)
@@ -115,8 +113,8 @@ def counted(
     except BaseException as error:
         if classify_error(error) is not ErrorKind.OOM:
             return run.failure(error)
-        if doubt := counters.doubt(error):
-            return run.result(Outcome.UNKNOWN, message=doubt, transient=True)
+        if reason := counters.why_inconclusive(error):
+            return run.result(Outcome.UNKNOWN, message=reason, transient=True)
         assert counters.capacity is not None
         return run.result(Outcome.OOM, memory=_more_than(counters.capacity, context.engine))
     return run.result(Outcome.OK, memory=memory)
@@ -128,7 +126,7 @@ def _more_than(capacity: int, engine: str) -> Memory:
 
 
 def _return_ram() -> None:
-    """The worker lives on while the test runs, and glibc would keep its freed heap."""
+    """Give freed RAM back to the system for the test to use. glibc would keep it in this worker."""
     gc.collect()
     with contextlib.suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)

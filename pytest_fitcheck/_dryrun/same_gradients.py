@@ -43,7 +43,10 @@ class _RandomWeights(BuildContext):
 
 
 def compare_gradients(workload: Workload) -> dict[str, str]:
-    """Return a cause for each of the two safe changes that alters the gradients, or may."""
+    """Return why splitting the batch or checkpointing may alter the gradients, by field name.
+
+    A field is left out if its change was seen to keep them, up to rounding.
+    """
     dense = {"precision": "fp32", "compute_dtype": None} if workload.precision in QUANTIZED else {}
     context = _RandomWeights(Device(kind="cpu", name="", total_bytes=None))
     builder, failure = Builder(workload.replace(**dense, attention=None), context), ""
@@ -55,7 +58,7 @@ def compare_gradients(workload: Workload) -> dict[str, str]:
     try:
         model = builder.build(pretrained=False)
         _switch_off_dropout(model)
-        _vary(list(model.parameters()))
+        _add_noise(list(model.parameters()))
         for whole, part in [*few, *((workload.batch_size, rows) for rows in sizes[-1:])]:
             try:
                 with CpuTracker("cpu", _MAX_BYTES):
@@ -70,11 +73,11 @@ def compare_gradients(workload: Workload) -> dict[str, str]:
 
 
 def _compare(model: nn.Module, builder: Builder, rows: int, part_rows: int) -> dict[str, str]:
-    """Compare a batch's gradients with its parts', and with those under checkpointing."""
+    """Return the fields whose change alters the gradients of a batch of ``rows``, with why."""
     workload, profile = builder.workload.replace(batch_size=rows), builder.profile
     batch = make_batch(workload, InputSpec(model), torch.device("cpu"))
     batch = compat.tree_map_only(torch.Tensor, torch.clone, batch)
-    _vary(tensors_in(compat.tree_leaves(batch)))
+    _add_noise(tensors_in(compat.tree_leaves(batch)))
     tolerance, unsafe = _TOLERANCES[arithmetic(workload) or "fp32"], {}
 
     def gradients(start: int, count: int) -> torch.Tensor:
@@ -88,9 +91,8 @@ def _compare(model: nn.Module, builder: Builder, rows: int, part_rows: int) -> d
         return not (other - whole).norm() <= tolerance * whole.norm()
 
     whole, starts = gradients(0, rows), range(0, rows, part_rows)
-    if differ(
-        sum((gradients(start, part_rows) for start in starts), torch.zeros(())) / len(starts)
-    ):
+    parts = (gradients(start, part_rows) for start in starts)
+    if differ(sum(parts, torch.zeros(())) / len(starts)):
         unsafe["batch_size"] = (
             "the mean of its parts' gradients is not the whole batch's, as with a summed loss, "
             "rows that interact, clipping or random draws"
@@ -102,7 +104,7 @@ def _compare(model: nn.Module, builder: Builder, rows: int, part_rows: int) -> d
     return unsafe
 
 
-def _vary(tensors: list[torch.Tensor]) -> None:
+def _add_noise(tensors: list[torch.Tensor]) -> None:
     """Add noise to constant inputs and weights, which would hide how rows affect each other."""
     for tensor in map(torch.Tensor.detach, tensors):
         if tensor.is_floating_point() and tensor.numel() > 1 and tensor.min() == tensor.max():
@@ -110,7 +112,10 @@ def _vary(tensors: list[torch.Tensor]) -> None:
 
 
 def _switch_off_dropout(model: nn.Module) -> None:
-    """A split batch draws other masks, which is no more a change than another seed is."""
+    """Disable dropout and its like, since a split batch draws other random masks.
+
+    That changes the gradients only as another seed would, so it must not count as a difference.
+    """
     for module in model.modules():
         if "drop" in type(module).__name__.lower():
             module.eval()

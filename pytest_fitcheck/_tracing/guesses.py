@@ -1,7 +1,7 @@
-"""What both simulators assume where a program reads a value that was never computed.
+"""What both simulators assume when a program reads a tensor value that was never computed.
 
-Each runs the program twice. The generous guesses are true, one and evenly spread indices, and the
-others are false, zero and bunched indices.
+Each runs the program twice. The "generous" run assumes true, one and evenly spread indices. The
+other assumes false, zero and the same few indices everywhere.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ from .._core.result import Outcome, Result, origin
 from .._core.units import format_size
 
 MAX_GUESSES = 5000
-"""A line that reads more unknown values than this is taken for a loop that guesses cannot end."""
+"""A line that reads more unknown values than this is treated as an endless loop."""
 OBJECTIONS = (AssertionError, ValueError, FloatingPointError)
-"""A program that raises one of these on a guessed value has said that the value cannot occur."""
+"""If a guessed value makes the program raise one of these, that value cannot really occur."""
 _INFRASTRUCTURE = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
 # Operators that pick indices by scores, and the position of the indices among their results.
 CHOOSERS = {"topk": 1, "argmax": 0, "argmin": 0, "multinomial": 0, "max": 1, "min": 1, "sort": 1}
@@ -41,7 +41,8 @@ def chosen_indices(
     if not scores.dim() or (given is None and name.startswith("arg")):
         return None
     dim = given if isinstance(given, int) else -1
-    picks, choices = indices.shape[dim] if name in ("topk", "sort") else 1, scores.shape[dim]
+    picks = indices.shape[dim] if name in ("topk", "sort") else 1
+    choices = scores.shape[dim]
     chosen = torch.arange(indices.numel(), device="cpu") % (choices if generous else max(picks, 1))
     if picks == 1:  # the lowest ids are special tokens, which would end a generation
         chosen = (chosen + choices // 2) % choices
@@ -59,11 +60,12 @@ def calling_line() -> str:
 
 
 def assumption_note(places: str) -> str:
+    """Return the note that tells the user at which lines values were guessed."""
     return f"tensor values were assumed at {places}; the figures are for the costlier guess"
 
 
 def undecided(costlier: Result, places: str) -> Result:
-    """Return ``unknown`` for a workload that overflows with some guesses only."""
+    """Return ``unknown`` for a workload that runs out of memory with only some of the guesses."""
     assert costlier.memory is not None
     need, source = costlier.memory.required_bytes, origin(costlier.source, costlier.engine)
     message = (

@@ -1,7 +1,7 @@
-"""Making a trace from the history that a card's own allocator keeps.
+"""Building a trace from the history that a card's own allocator keeps.
 
 Unlike a tracker, this needs no dispatch mode, which would change what autograd allocates. It also
-sees what kernels allocate within themselves.
+sees what kernels allocate internally.
 """
 
 from __future__ import annotations
@@ -18,13 +18,17 @@ from torch import nn
 
 from .. import _torch_compat as compat
 from .._allocator.trace import ACTIVATIONS, EMPTY_CACHE, TEMPORARIES, WEIGHTS, Allocation, Trace
-from .attribution import Attribution
+from .attribution import OUTSIDE_MODULES, Attribution
 
 _MAX_EVENTS = 600_000  # each takes about 1 KiB of RAM while the history is read
 
 
 class History:
-    """Notes what the program is doing by the number of allocations that came before."""
+    """Records a card's allocations, and attributes each to a phase, a module and a category.
+
+    The allocator's events carry no such labels. So each change of phase or module is stored under
+    the number of allocations made so far, and ``trace`` joins the two.
+    """
 
     def __init__(self, backend: ModuleType) -> None:
         self._backend = backend
@@ -36,6 +40,7 @@ class History:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
+        """Have the allocator record its events within the context, if it can."""
         if compat.record_allocations(self._backend, _MAX_EVENTS):
             self._first = compat.allocations_so_far(self._backend)
         try:
@@ -45,7 +50,10 @@ class History:
 
     @contextlib.contextmanager
     def running(self, model: nn.Module, *, modules: bool) -> Iterator[None]:
-        """Follow the steps of a loaded model. Hooks on ``modules`` would break a compiled graph."""
+        """Follow the steps of a loaded model.
+
+        Pass ``modules=False`` for a compiled model, since module hooks would break its graph.
+        """
         self._loaded = self._count()
         for tensor in (*model.parameters(), *model.buffers()):  # the steps may allocate nothing
             self._label(tensor, WEIGHTS)
@@ -57,6 +65,7 @@ class History:
             yield
 
     def mark_last_step(self) -> None:
+        """Record that the last step, over which peaks are reported, starts here."""
         self._last_step = self._count()
 
     def trace(self) -> Trace | None:
@@ -64,7 +73,9 @@ class History:
         events = [] if self._first is None else compat.allocator_events(self._backend)
         if not 0 < len(events) < _MAX_EVENTS:
             return None
-        trace, live, count, doing = Trace(), dict[int, Allocation](), 0, self._changes[0]
+        trace = Trace()
+        live: dict[int, Allocation] = {}
+        count, doing = 0, self._changes[0]
         for action, address, size, stream in events:
             for labelled, category in self._labels.pop(count, ()):
                 if labelled in live:
@@ -86,8 +97,8 @@ class History:
         for allocation in live.values():
             if count == self._loaded:  # the steps allocated nothing
                 allocation.category = WEIGHTS
-            # What a layer made and never freed is a workspace.
-            elif allocation.category == ACTIVATIONS and allocation.module != "(step)":
+            # What a module allocated and never freed is a library's workspace.
+            elif allocation.category == ACTIVATIONS and allocation.module != OUTSIDE_MODULES:
                 allocation.category = TEMPORARIES
         _name_backward_modules(trace)
         return trace
@@ -107,7 +118,7 @@ class History:
             self._labels[self._count()].append((address, category))
 
     def _backward(self, run: Callable[..., None], *args: object, **kwargs: object) -> None:
-        self._changes[self._count()] = "backward", TEMPORARIES, "(step)"
+        self._changes[self._count()] = "backward", TEMPORARIES, OUTSIDE_MODULES
         try:
             run(*args, **kwargs)
         finally:
@@ -115,9 +126,9 @@ class History:
 
 
 def _name_backward_modules(trace: Trace) -> None:
-    """Give what backward allocates the module whose saved tensors it frees next."""
+    """Attribute each allocation in backward to the module whose activations are freed next."""
     freed: set[Allocation] = set()
-    module = "(step)"
+    module = OUTSIDE_MODULES
     for event in reversed(trace.events):
         if event.category == ACTIVATIONS and event not in freed:
             freed.add(event)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from types import ModuleType
+from typing import Protocol
 from unittest import mock
 
 import torch
@@ -17,18 +18,22 @@ from .._core.native import built_once, compile_c, find_compiler
 
 
 class Meter(Protocol):
-    def running(self) -> contextlib.AbstractContextManager[Any]: ...
+    """Reads how much memory the tensors of this process take on one type of device."""
+
+    def running(self) -> contextlib.AbstractContextManager[object]:
+        """Return the context in which the test must run for its peak to be seen."""
 
     def restart(self) -> None:
-        """Measure the peak from what is live now."""
+        """Start measuring a new peak, relative to what is allocated now."""
 
     def peak(self) -> int:
-        """The most that was held on one device, over what was live at the restart."""
+        """Return the most bytes that one device has held beyond those at the last restart."""
 
-    def live(self) -> int: ...
+    def live(self) -> int:
+        """Return the bytes that are allocated now, on all devices together."""
 
     def resident(self) -> dict[int, int]:
-        """What this process keeps from others, on each device by index."""
+        """Return the bytes that other processes cannot use because of this one, by device index."""
 
 
 def meter_for(device_type: str, context_bytes: int) -> Meter:
@@ -41,7 +46,10 @@ def meter_for(device_type: str, context_bytes: int) -> Meter:
 
 
 class CpuMeter:
-    """Reads ``cpu_counter.c``. A dispatch mode would change results, and what profilers see."""
+    """Reads the counters of ``cpu_counter.c``, which it compiles and loads.
+
+    Counting in a dispatch mode instead would change the test's results and what profilers see.
+    """
 
     def __init__(self) -> None:
         source, compiler = Path(__file__).with_name("cpu_counter.c"), find_compiler()
@@ -73,9 +81,12 @@ class CpuMeter:
 
 
 class CounterMeter:
-    """Reads torch's peak counters, also just before a test resets them. It starts no device."""
+    """Reads torch's own counters for a card, without ever initialising one.
 
-    def __init__(self, backend: Any, device_type: str, context_bytes: int) -> None:
+    It also reads the peak just before the test resets it, so that no peak is lost.
+    """
+
+    def __init__(self, backend: ModuleType, device_type: str, context_bytes: int) -> None:
         self._backend = backend
         self._device_type = device_type
         self._context_bytes = context_bytes
@@ -84,8 +95,12 @@ class CounterMeter:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        def reading_first(reset: Any) -> Any:
-            return lambda *args, **kwargs: (self.peak(), reset(*args, **kwargs))[1]
+        def reading_first(reset: Callable[..., object]) -> Callable[..., object]:
+            def read_then_reset(*args: object, **kwargs: object) -> object:
+                self.peak()
+                return reset(*args, **kwargs)
+
+            return read_then_reset
 
         with contextlib.ExitStack() as stack:
             for owner, name in compat.peak_resets(self._device_type):

@@ -1,8 +1,9 @@
-"""What an operator does to storages, and the shapes that it gives, remembered by signature."""
+"""Facts about operators, and the layouts of their results, cached by argument signature."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, overload
 
 import torch
 
@@ -10,6 +11,7 @@ from .. import _torch_compat as compat
 
 _META = torch.device("meta")
 _MEMO_LIMIT = 100_000
+_Change = Callable[[torch.Tensor], object]
 # They return their argument's storage although their schemas do not say so.
 _UNDECLARED_VIEWS = {
     "_c10d_functional::wait_tensor",
@@ -20,7 +22,7 @@ _UNDECLARED_VIEWS = {
 
 
 class OperatorInfo:
-    """Facts about one operator overload, worked out once."""
+    """What an operator overload's schema and tags say about it. Get one from ``info_of``."""
 
     def __init__(self, operator: compat.Operator) -> None:
         schema = compat.schema(operator)
@@ -45,7 +47,10 @@ class OperatorInfo:
         )
         self.is_random = torch.Tag.nondeterministic_seeded in operator.tags
 
-    def written_tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    def written_tensors(
+        self, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> list[torch.Tensor]:
+        """Return the tensors among the arguments that the operator writes to."""
         return tensors_in([args[i] if i < len(args) else kwargs.get(n) for i, n in self.written])
 
 
@@ -53,13 +58,15 @@ _INFO: dict[compat.Operator, OperatorInfo] = {}
 
 
 def info_of(operator: compat.Operator) -> OperatorInfo:
+    """Return an operator's ``OperatorInfo``, which is built only once."""
     info = _INFO.get(operator)
     if info is None:
         info = _INFO[operator] = OperatorInfo(operator)
     return info
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """Return the tensors in a value and its nested lists and tuples. Dicts are not searched."""
     if isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, list | tuple):
@@ -67,19 +74,30 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return []
 
 
-def map_tensors(change: Any, value: Any) -> Any:
+@overload
+def map_tensors(change: _Change, value: tuple[object, ...]) -> tuple[object, ...]: ...
+@overload
+def map_tensors(change: _Change, value: Sequence[object]) -> Sequence[object]: ...
+@overload
+def map_tensors(change: _Change, value: Mapping[str, object]) -> Mapping[str, object]: ...
+@overload
+def map_tensors(change: _Change, value: object) -> object: ...
+def map_tensors(change: _Change, value: object) -> object:
+    """Return ``value`` with ``change`` applied to each tensor in its lists, tuples and dicts."""
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, dict):
         return {key: map_tensors(change, item) for key, item in value.items()}
     if isinstance(value, list):
         return [map_tensors(change, item) for item in value]
-    return tuple(map_tensors(change, item) for item in value) if isinstance(value, tuple) else value
+    if isinstance(value, tuple):
+        return tuple(map_tensors(change, item) for item in value)
+    return value
 
 
-def signature(values: Any) -> tuple[Any, ...]:
-    """All about some arguments that can change the shapes, strides and dtypes of a result."""
-    parts: list[Any] = []
+def signature(values: Iterable[object]) -> tuple[object, ...]:
+    """Return all that can affect a result's shapes, strides and dtypes in these arguments."""
+    parts: list[object] = []
     for value in values:
         if isinstance(value, torch.Tensor):
             parts += (value.shape, value.stride(), value.dtype, value.is_meta)
@@ -91,6 +109,8 @@ def signature(values: Any) -> tuple[Any, ...]:
 
 
 class Layout(NamedTuple):
+    """A tensor without its values. ``nbytes`` is the size of its whole storage."""
+
     shape: torch.Size
     stride: tuple[int, ...]
     dtype: torch.dtype
@@ -98,11 +118,16 @@ class Layout(NamedTuple):
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
+    """Return a tensor's shape, strides, dtype and storage size."""
     return Layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.untyped_storage().nbytes())
 
 
-def blank(layout: Any) -> Any:
-    """New meta tensors in place of the layouts in a remembered result."""
+@overload
+def blank(layout: Layout) -> torch.Tensor: ...
+@overload
+def blank(layout: object) -> object: ...
+def blank(layout: object) -> object:
+    """Return a cached result with a new meta tensor in place of each ``Layout``."""
     if type(layout) is Layout:
         return torch.empty_strided(layout[0], layout[1], dtype=layout[2], device=_META)
     if isinstance(layout, list | tuple):
@@ -110,19 +135,22 @@ def blank(layout: Any) -> Any:
     return layout
 
 
-def bytes_in(layout: Any) -> int:
+def bytes_in(layout: object) -> int:
+    """Return the total storage size of the layouts in a cached result."""
     if type(layout) is Layout:
         return layout.nbytes
     return sum(map(bytes_in, layout)) if isinstance(layout, list | tuple) else 0
 
 
-_LAYOUTS: dict[Any, Any] = {}
+_LAYOUTS: dict[Hashable, object] = {}
 
 
-def result_layout(info: OperatorInfo, args: Any, kwargs: dict[str, Any], key: Any) -> Any:
-    """The operator's result with a ``Layout`` for each tensor.
+def result_layout(
+    info: OperatorInfo, args: Sequence[object], kwargs: Mapping[str, object], key: Hashable
+) -> object:
+    """Return the operator's result on meta arguments, with a ``Layout`` for each tensor.
 
-    Meta kernels are mostly Python and slow, so each runs once for a signature.
+    Meta kernels are mostly Python and slow, so each runs once for each ``signature_key``.
     """
     layout = _LAYOUTS.get(key)
     if layout is None:
@@ -133,7 +161,10 @@ def result_layout(info: OperatorInfo, args: Any, kwargs: dict[str, Any], key: An
     return layout
 
 
-def signature_key(info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+def signature_key(
+    info: OperatorInfo, args: Sequence[object], kwargs: Mapping[str, object]
+) -> Hashable:
+    """Return a key that is equal for calls whose results have the same layouts."""
     if kwargs:
         return (
             info,
@@ -146,16 +177,21 @@ def signature_key(info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def as_meta(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a meta tensor with the same layout, or the tensor itself if it is one."""
     return tensor if tensor.is_meta else blank(layout_of(tensor))
 
 
-def predicted_bytes(info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> int:
-    """What an operator on real tensors is about to allocate; 0 if that cannot be told."""
+def predicted_bytes(
+    info: OperatorInfo, args: Sequence[object], kwargs: Mapping[str, object]
+) -> int:
+    """Return the bytes that an operator on real tensors will allocate, or 0 if unknown."""
     return bytes_in(predicted_layout(info, args, kwargs))
 
 
-def predicted_layout(info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> object:
-    """The layouts of what an operator on real tensors is about to make, if they can be told."""
+def predicted_layout(
+    info: OperatorInfo, args: Sequence[object], kwargs: Mapping[str, object]
+) -> object:
+    """Return the layouts that an operator on real tensors will give, or ``None`` if unknown."""
     if info.written or (info.reads_values and info.name != "index"):
         return None
     try:
@@ -163,7 +199,7 @@ def predicted_layout(info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> o
         if key not in _LAYOUTS:
             args, kwargs = map_tensors(as_meta, args), map_tensors(as_meta, kwargs)
             if "device" in kwargs or not tensors_in(args):
-                kwargs["device"] = _META
+                kwargs = {**kwargs, "device": _META}
         return result_layout(info, args, kwargs, key)
-    except Exception:  # it has no meta kernel; the real one reports any mistake
+    except Exception:  # there is no meta kernel, or a mistake that the real kernel will report
         return None

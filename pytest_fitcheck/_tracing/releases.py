@@ -1,4 +1,4 @@
-"""Where the installed release of torch changes how a card behaves."""
+"""Behaviour of a card that depends on the installed release of torch."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
 
 
 def separate_lt_workspace() -> int:
-    """Return what cuBLASLt takes for a thread. From torch 2.11 it shares cuBLAS's workspace.
+    """Return the bytes of cuBLASLt's own workspace for each thread.
 
-    See ``unified_cublas_and_lt_workspaces`` in ``CublasHandlePool.cpp``, and pytorch#168175.
+    From torch 2.11 it shares cuBLAS's workspace by default. See
+    ``unified_cublas_and_lt_workspaces`` in ``CublasHandlePool.cpp``, and pytorch#168175.
     """
     default = "1" if TORCH >= (2, 11) else "0"
     return MIB if os.environ.get("TORCH_CUBLASLT_UNIFIED_WORKSPACE", default) == "0" else 0

@@ -6,7 +6,6 @@ import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from .._core.errors import InvalidInput, unknown_name
 from .._core.units import format_size, parse_size
@@ -23,13 +22,18 @@ _QUANTITIES = {
 
 @dataclass(frozen=True)
 class Condition:
+    """A hook's ``when`` option, as ``parse_condition`` reads it."""
+
     test: Callable[[Event], str | None]
-    """If the condition holds, it gives the finding in words."""
+    """Returns the finding in words if the condition holds, and otherwise ``None``."""
     moments: tuple[str, ...] = ("forward",)
+    """The default of ``on`` for a hook with this condition."""
     quantity: str = ""
+    """The name that a comparison tests, such as ``loss``."""
 
 
-def parse_condition(when: Any) -> Condition:
+def parse_condition(when: object) -> Condition:
+    """Return the condition for a ``when`` option. Raise ``InvalidInput`` if it is not one."""
     if when is None:
         return Condition(lambda event: "")
     if callable(when):
@@ -54,7 +58,8 @@ def parse_condition(when: Any) -> Condition:
         # NaN is past every threshold, or a run that diverged would look healthy.
         if value is None or not (value != value or _COMPARISONS[sign](value, threshold)):
             return None
-        return f"{name} is {format_size(value) if name == 'memory' else f'{value:.6g}'} ({when})"
+        shown = format_size(value) if name == "memory" else f"{value:.6g}"
+        return f"{name} is {shown} ({when})"
 
     return Condition(test, moments, name)
 

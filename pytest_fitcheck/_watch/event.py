@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import psutil
 import torch
@@ -16,6 +15,8 @@ from .._core.errors import InvalidInput
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
+    """One layer at one moment of a step, as conditions and callbacks receive it."""
+
     layer: str
     module: nn.Module
     on: str
@@ -30,6 +31,7 @@ class Event:
 
     @property
     def grad_norm(self) -> float:
+        """Return the L2 norm of all the gradients. Raise ``InvalidInput`` in forward."""
         if self.on == "forward":
             raise InvalidInput('there is no gradient in forward; use on="gradients"')
         norms = (torch.linalg.vector_norm(dense(t), dtype=_wide(t)) for t in self.tensors)
@@ -37,7 +39,7 @@ class Event:
 
     @property
     def memory_bytes(self) -> int:
-        """Allocated on the layer's accelerator; on a CPU, the size of the process."""
+        """Return the bytes allocated on the layer's accelerator, or the process's size on a CPU."""
         device = self.tensors[0].device if self.tensors else torch.device("cpu")
         if device.type == "mps":
             return torch.mps.current_allocated_memory()
@@ -47,7 +49,7 @@ class Event:
 
     @property
     def nonfinite(self) -> bool:
-        """NaN or infinity, except for a mask's ``-inf`` and for gradients under a scaler."""
+        """Return whether there is NaN or infinity, other than in a mask or a scaled gradient."""
         if self.on != "forward" and self.scaled:
             return False
         if self.on == "gradients" and self.loss is not None and not math.isfinite(self.loss):
@@ -57,15 +59,20 @@ class Event:
         suspects = [tensor for tensor in floats if not math.isfinite(tensor.sum())]
         if any(tensor.isnan().any() or tensor.isposinf().any() for tensor in suspects):
             return True
-        # No layer that multiplies by its own weights makes a mask.
-        weighs = next(self.module.parameters(False), None) is not None
-        overflows = self.on != "forward" or (weighs and next(self.module.children(), None) is None)
+        # Only -inf is left. It may be a mask, unless it is a gradient or a weighted leaf's output.
+        has_weights = next(self.module.parameters(False), None) is not None
+        overflows = self.on != "forward" or (
+            has_weights and next(self.module.children(), None) is None
+        )
         return overflows and any(tensor.isneginf().any() for tensor in suspects)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TensorStats:
-    """Min, max, mean and std are of the finite values, and ``None`` if there are too few."""
+    """Statistics of one tensor.
+
+    Min, max, mean and std are of the finite values, and ``None`` if there are too few.
+    """
 
     layer: str
     step: int
@@ -80,6 +87,7 @@ class TensorStats:
 
 
 def statistics(event: Event) -> TensorStats:
+    """Return the statistics of an event's first tensor."""
     tensor = event.tensors[0]
     values = dense(tensor).abs() if tensor.is_complex() else dense(tensor).to(_wide(tensor))
     nans, infinities = int(values.isnan().sum()), int(values.isinf().sum())
@@ -101,22 +109,27 @@ def statistics(event: Event) -> TensorStats:
     )
 
 
-def flatten(value: Any) -> list[torch.Tensor]:
-    """The tensors in a tensor, a tuple, a dict or a ``ModelOutput``."""
+def flatten(value: object) -> list[torch.Tensor]:
+    """Return the tensors in a tensor, a list, a tuple, a dict or a ``ModelOutput``."""
     if isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, Mapping):
         value = list(value.values())
-    return [t for item in value for t in flatten(item)] if isinstance(value, list | tuple) else []
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in flatten(item)]
+    return []
 
 
-def loss_in(output: Any) -> float | None:
+def loss_in(output: object) -> float | None:
+    """Return a mapping's ``loss``, or another output's first tensor, if it is a float scalar."""
     loss = output.get("loss") if isinstance(output, Mapping) else next(iter(flatten(output)), None)
-    scalar = isinstance(loss, torch.Tensor) and loss.dim() == 0 and loss.is_floating_point()
-    return float(loss.detach()) if scalar and loss is not None else None
+    if isinstance(loss, torch.Tensor) and loss.dim() == 0 and loss.is_floating_point():
+        return float(loss.detach())
+    return None
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the stored values of a sparse tensor, or any other tensor as it is."""
     return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 

@@ -4,28 +4,33 @@ from __future__ import annotations
 
 import difflib
 import re
-from typing import Any
+from collections.abc import Sequence, Set
 
 from torch import nn
 
 from .._core.errors import InvalidInput
 
 ROOT = "(model)"
+Selector = str | re.Pattern[str] | type[nn.Module]
+Layers = Selector | Sequence[Selector] | Set[Selector]
+"""What a test may pass as ``layers``."""
 
 
 def named_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """Return every module of a model by name, with the model itself under ``ROOT``."""
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"the model must be an nn.Module, not {type(model).__name__}")
     return {name or ROOT: module for name, module in model.named_modules()}
 
 
 def leaves(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the modules that have no children, by name."""
     layers = named_layers(model).items()
     return {name: module for name, module in layers if next(module.children(), None) is None}
 
 
-def select(model: nn.Module, wanted: Any) -> dict[str, nn.Module]:
-    """Every selector has to match something."""
+def select(model: nn.Module, wanted: object) -> dict[str, nn.Module]:
+    """Return the selected layers. Raise ``InvalidInput`` if a selector matches none."""
     layers = named_layers(model)
     selectors = list(wanted) if isinstance(wanted, list | tuple | set) else [wanted]
     if not selectors:
@@ -39,7 +44,7 @@ def select(model: nn.Module, wanted: Any) -> dict[str, nn.Module]:
     return {name: module for name, module in layers.items() if name in chosen}
 
 
-def _matching(selector: Any, layers: dict[str, nn.Module]) -> list[str]:
+def _matching(selector: object, layers: dict[str, nn.Module]) -> list[str]:
     if isinstance(selector, type):
         return [name for name, module in layers.items() if isinstance(module, selector)]
     if isinstance(selector, re.Pattern):
@@ -55,10 +60,11 @@ def _matching(selector: Any, layers: dict[str, nn.Module]) -> list[str]:
     return [name for name in layers if pattern.fullmatch(name)]
 
 
-def _near(selector: Any, layers: dict[str, nn.Module]) -> str:
+def _near(selector: object, layers: dict[str, nn.Module]) -> str:
+    """Return the names of layers or classes that most resemble a selector."""
     if isinstance(selector, type):
         text, names = selector.__name__, {type(module).__name__ for module in layers.values()}
     else:
-        text = getattr(selector, "pattern", selector)
+        text = selector.pattern if isinstance(selector, re.Pattern) else str(selector)
         names = {*layers, *(name.rpartition(".")[2] for name in layers)}
     return ", ".join(difflib.get_close_matches(text, sorted(names), n=5, cutoff=0))

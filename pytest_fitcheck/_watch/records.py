@@ -1,4 +1,4 @@
-"""What hooks gather, apart from tensor statistics."""
+"""The records that hooks gather."""
 
 from __future__ import annotations
 
@@ -7,9 +7,13 @@ from pathlib import Path
 
 import torch
 
+from .event import TensorStats
+
 
 @dataclass(frozen=True)
 class Alert:
+    """A finding about a layer. One at the level ``critical`` fails the test."""
+
     layer: str
     step: int
     level: str
@@ -18,6 +22,8 @@ class Alert:
 
 @dataclass(frozen=True)
 class GradientFlow:
+    """The norm of a layer's gradients after one backward pass."""
+
     layer: str
     step: int
     norm: float
@@ -27,6 +33,8 @@ class GradientFlow:
 
 @dataclass(frozen=True)
 class Activation:
+    """A layer's first output, or its gradient, at one step."""
+
     layer: str
     step: int
     tensor: torch.Tensor
@@ -35,6 +43,11 @@ class Activation:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The safetensors file that holds the tensors of one event."""
+
     layer: str
     step: int
     path: Path
+
+
+Record = TensorStats | Alert | GradientFlow | Activation | Snapshot

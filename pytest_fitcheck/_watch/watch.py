@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict, TypeVar
 from unittest import mock
 
 import torch
@@ -17,42 +17,71 @@ from .._core.errors import InvalidInput, unknown_name
 from .._core.files import write_atomically
 from .._core.units import format_size, parse_size
 from .conditions import parse_condition
-from .event import Event, dense, loss_in, statistics
-from .hook import Clock, Hook, Schedule
-from .layers import ROOT, leaves, named_layers, select
-from .records import Activation, Alert, GradientFlow, Snapshot
+from .event import Event, TensorStats, dense, loss_in, statistics
+from .hook import Hook, Schedule, TrainingState
+from .layers import ROOT, Layers, leaves, named_layers, select
+from .records import Activation, Alert, GradientFlow, Record, Snapshot
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 LEVELS = ("info", "warning", "critical")
 _OPTIONS = ("on", "when", "every", "steps", "once", "at_most", "name")
+# These run at one moment by default, so that their records do not mix outputs and gradients.
+_SINGLE_MOMENT_KINDS = ("stats", "record", "snapshot")
+_Record = TypeVar("_Record", bound=Record)
+_When = str | Callable[[Event], object] | None
+
+
+class _BaseOptions(TypedDict, total=False):
+    """The options of every hook except ``when``, which ``alert`` takes as a required argument."""
+
+    on: str | Sequence[str]
+    every: int
+    steps: Container[int] | None
+    once: bool
+    at_most: int | None
+    name: str | None
+
+
+class _Options(_BaseOptions, total=False):
+    when: _When
 
 
 class Watch:
-    """Each method attaches a hook to some layers of a model, and returns it.
+    """Attaches hooks to the layers of models, for the length of one test.
 
-    They all take ``on``, ``when``, ``every``, ``steps``, ``once``, ``at_most`` and ``name``.
+    Each method that takes a model returns its new hook. They all take the options ``on``, ``when``,
+    ``every``, ``steps``, ``once``, ``at_most`` and ``name``.
     """
 
     def __init__(self, folder: Callable[[], Path], debug: Callable[[Event], bool]) -> None:
-        """``debug`` enters a debugger, and says whether it could."""
-        self.hooks: list[Hook] = []
+        """Start with no hooks.
+
+        ``folder`` returns the default folder for snapshots. ``debug`` enters a debugger, and
+        returns whether it could.
+        """
+        self.hooks: list[Hook[Record]] = []
         self.alerts: list[Alert] = []
         self._folder, self._debug = folder, debug
-        self._clock = Clock()
+        self._training = TrainingState()
         self._patches = contextlib.ExitStack()
 
     @property
     def step(self) -> int:
-        """It starts at 0, advances with each optimizer step, and can be set."""
-        return self._clock.step
+        """Return the step. It starts at 0, advances with each optimizer step, and can be set."""
+        return self._training.step
 
     @step.setter
     def step(self, value: int) -> None:
-        self._clock.step = value
+        self._training.step = value
 
-    def stats(self, model: nn.Module, layers: Any = None, **options: Any) -> Hook:
-        """Statistics of each layer's first output."""
+    def stats(
+        self, model: nn.Module, layers: Layers | None = None, **options: Unpack[_Options]
+    ) -> Hook[TensorStats]:
+        """Record statistics of each layer's first output."""
 
-        def action(hook: Hook, event: Event, finding: str) -> None:
+        def action(hook: Hook[TensorStats], event: Event, finding: str) -> None:
             hook.records.append(statistics(event))
 
         return self._add("stats", model, layers, leaves, action, options)
@@ -60,23 +89,26 @@ class Watch:
     def gradients(
         self,
         model: nn.Module,
-        layers: Any = None,
+        layers: Layers | None = None,
         *,
         vanishing: float = 1e-7,
         exploding: float = 1e3,
-        **options: Any,
-    ) -> Hook:
-        """The norm of each layer's gradients after every backward pass."""
+        **options: Unpack[_Options],
+    ) -> Hook[GradientFlow]:
+        """Record the norm of each layer's gradients after every backward pass."""
         if (
             not all(isinstance(x, int | float) for x in (vanishing, exploding))
             or vanishing >= exploding
         ):
             raise InvalidInput("vanishing and exploding must be numbers, and vanishing the smaller")
 
-        def action(hook: Hook, event: Event, finding: str) -> None:
+        def action(hook: Hook[GradientFlow], event: Event, finding: str) -> None:
             norm = event.grad_norm
-            large = not norm <= exploding and not event.scaled
-            flag = "exploding" if large else "vanishing" if norm < vanishing else None
+            flag = None
+            if not norm <= exploding and not event.scaled:  # NaN counts as exploding
+                flag = "exploding"
+            elif norm < vanishing:
+                flag = "vanishing"
             hook.records.append(GradientFlow(event.layer, event.step, norm, flag))
 
         return self._add(
@@ -86,15 +118,15 @@ class Watch:
     def record(
         self,
         model: nn.Module,
-        layers: Any = None,
+        layers: Layers | None = None,
         *,
         max_bytes: int | str = "256MiB",
-        **options: Any,
-    ) -> Hook:
-        """Copies of each layer's first output. At ``max_bytes`` it stops, with a warning."""
+        **options: Unpack[_Options],
+    ) -> Hook[Activation]:
+        """Record copies of each layer's first output. Stop with a warning at ``max_bytes``."""
         limit = room = max_bytes if isinstance(max_bytes, int) else parse_size(max_bytes)
 
-        def action(hook: Hook, event: Event, finding: str) -> None:
+        def action(hook: Hook[Activation], event: Event, finding: str) -> None:
             nonlocal room
             room -= dense(event.tensors[0]).nbytes
             if room < 0:
@@ -109,17 +141,17 @@ class Watch:
     def snapshot(
         self,
         model: nn.Module,
-        layers: Any = None,
+        layers: Layers | None = None,
         *,
         folder: str | Path | None = None,
-        **options: Any,
-    ) -> Hook:
-        """Each event's tensors as a safetensors file, by default in the test's ``tmp_path``."""
+        **options: Unpack[_Options],
+    ) -> Hook[Snapshot]:
+        """Save each event's tensors as a safetensors file, by default in ``tmp_path``."""
         from safetensors.torch import save
 
         home, number = Path(folder) if folder else self._folder(), len(self.hooks)
 
-        def action(hook: Hook, event: Event, finding: str) -> None:
+        def action(hook: Hook[Snapshot], event: Event, finding: str) -> None:
             groups = {
                 "output" if event.on == "forward" else "gradient": event.tensors,
                 "input": event.inputs,
@@ -139,30 +171,32 @@ class Watch:
     def alert(
         self,
         model: nn.Module,
-        layers: Any = None,
+        layers: Layers | None = None,
         *,
-        when: Any,
+        when: _When,
         level: str = "warning",
         message: str | None = None,
-        **options: Any,
-    ) -> Hook:
-        """An alert whenever the condition holds. A critical one fails the test."""
+        **options: Unpack[_BaseOptions],
+    ) -> Hook[Alert]:
+        """Record an alert whenever ``when`` holds. A critical one fails the test."""
         if level not in LEVELS:
             raise unknown_name("level", level, LEVELS)
 
-        def action(hook: Hook, event: Event, finding: str) -> None:
+        def action(hook: Hook[Alert], event: Event, finding: str) -> None:
             hook.records.append(
                 self._alert(event, level, f"{message}: {finding}" if message else finding)
             )
 
         return self._add("alert", model, layers, _root, action, {"when": when, **options})
 
-    def assert_finite(self, model: nn.Module, layers: Any = None, **options: Any) -> Hook:
+    def assert_finite(
+        self, model: nn.Module, layers: Layers | None = None, **options: Unpack[_Options]
+    ) -> Hook[Alert]:
         """Fail the test if an output or a gradient is not finite, naming the first such layer."""
 
-        def action(hook: Hook, event: Event, finding: str) -> None:
+        def action(hook: Hook[Alert], event: Event, finding: str) -> None:
             hook.records.append(self._alert(event, "critical", finding))
-            hook.remove()  # all that follows is a consequence
+            hook.remove()  # later layers would only repeat the finding
 
         return self._add(
             "assert_finite", model, layers, named_layers, action, {"when": "nonfinite", **options}
@@ -171,11 +205,11 @@ class Watch:
     def call(
         self,
         model: nn.Module,
-        layers: Any = None,
+        layers: Layers | None = None,
         *,
         callback: Callable[[Event], object],
-        **options: Any,
-    ) -> Hook:
+        **options: Unpack[_Options],
+    ) -> Hook[Record]:
         """Call a function with each event. If it raises, the test fails."""
         if not callable(callback):
             raise InvalidInput(f"callback must be a function of the event, not {callback!r}")
@@ -183,28 +217,34 @@ class Watch:
             "call", model, layers, _root, lambda hook, event, finding: callback(event), options
         )
 
-    def pause(self, model: nn.Module, layers: Any = None, **options: Any) -> Hook:
+    def pause(
+        self, model: nn.Module, layers: Layers | None = None, **options: Unpack[_Options]
+    ) -> Hook[Record]:
         """Stop in pytest's debugger, with ``event`` in scope. Without a terminal, leave a note."""
 
-        def action(hook: Hook, event: Event, finding: str) -> None:
+        def action(hook: Hook[Record], event: Event, finding: str) -> None:
             if not self._debug(event):
                 self._alert(event, "info", "did not pause, for want of a terminal")
 
         return self._add("pause", model, layers, _root, action, options)
 
     def disable(self) -> None:
+        """Disable every hook until ``enable`` is called."""
         for hook in self.hooks:
             hook.disable()
 
     def enable(self) -> None:
+        """Enable every hook again."""
         for hook in self.hooks:
             hook.enable()
 
     def remove(self) -> None:
+        """Detach every hook for good. The records stay until the test ends."""
         for hook in self.hooks:
             hook.remove()
 
     def _close(self) -> None:
+        """Remove the hooks, undo the patches to torch, and free the records."""
         self.remove()
         self._patches.close()
         for hook in self.hooks:
@@ -218,22 +258,19 @@ class Watch:
         self,
         kind: str,
         model: nn.Module,
-        layers: Any,
+        layers: Layers | None,
         default: Callable[[nn.Module], Mapping[str, nn.Module]],
-        action: Callable[[Hook, Event, str], Any],
-        options: dict[str, Any],
-    ) -> Hook:
+        action: Callable[[Hook[_Record], Event, str], object],
+        options: _Options,
+    ) -> Hook[_Record]:
+        """Check the options, attach a hook, and return it. ``default`` gives default layers."""
         for option in options:
             if option not in _OPTIONS:
                 raise unknown_name("option", option, _OPTIONS)
         chosen = default(model) if layers is None else select(model, layers)
         condition = parse_condition(options.get("when"))
-        gathers = kind in (
-            "stats",
-            "record",
-            "snapshot",
-        )  # these must not mix outputs and gradients
-        on = options.get("on", condition.moments[:1] if gathers else condition.moments)
+        moments = condition.moments[:1] if kind in _SINGLE_MOMENT_KINDS else condition.moments
+        on = options.get("on", moments)
         if "forward" in on and (kind == "gradients" or condition.quantity == "grad_norm"):
             raise InvalidInput('there is no gradient in forward; use on="gradients"')
         schedule = Schedule(
@@ -245,31 +282,35 @@ class Watch:
         if not self.hooks:
             self._follow_training()
         name = options.get("name") or f"{kind} #{len(self.hooks) + 1}"
-        self.hooks.append(Hook(name, chosen, schedule, condition, action, self._clock))
-        return self.hooks[-1]
+        hook = Hook(name, chosen, schedule, condition, action, self._training)
+        self.hooks.append(hook)
+        return hook
 
     def _follow_training(self) -> None:
-        """Learn of optimizer steps, of gradient scaling, and of the end of each backward pass."""
-        backward, scale = torch.autograd.backward, torch.amp.GradScaler.scale
+        """Patch torch to report optimizer steps, gradient scaling and the end of each backward."""
+        backward: Callable[..., None] = torch.autograd.backward
+        scale: Callable[..., object] = torch.amp.GradScaler.scale
         depth, unscaled = 0, None
 
-        def advance(*_: Any) -> None:
-            self._clock.step += 1
+        def advance(*_: object) -> None:
+            self._training.step += 1
 
-        def note_scaling(scaler: Any, outputs: Any) -> Any:
+        def note_scaling(scaler: torch.amp.GradScaler, outputs: object) -> object:
             nonlocal unscaled
-            self._clock.scaled, unscaled = scaler.is_enabled(), loss_in(outputs)
+            self._training.scaled, unscaled = scaler.is_enabled(), loss_in(outputs)
             return scale(scaler, outputs)
 
-        def then_gradients(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        def then_gradients(tensors: object, *args: object, **kwargs: object) -> None:
             nonlocal depth
             depth += 1
             try:
                 backward(tensors, *args, **kwargs)
             finally:
                 depth -= 1
-            for hook in self.hooks if not depth else ():  # a reentrant checkpoint nests them
-                hook._after_backward(unscaled if self._clock.scaled else loss_in(tensors))
+            if depth:  # a reentrant checkpoint's backward ran inside the real one
+                return
+            for hook in self.hooks:
+                hook._after_backward(unscaled if self._training.scaled else loss_in(tensors))
 
         self._patches.enter_context(register_optimizer_step_post_hook(advance))
         self._patches.enter_context(mock.patch.object(torch.amp.GradScaler, "scale", note_scaling))

@@ -25,7 +25,8 @@ settings = st.sampled_from([PLAIN, EXPANDABLE, MAX_SPLIT])
 def test_first_allocation(size, allocated, reserved):
     allocator = CachingAllocator(PLAIN)
     allocator.allocate(size)
-    assert (allocator.allocated, allocator.reserved) == (allocated, reserved)
+    assert allocator.allocated == allocated
+    assert allocator.reserved == reserved
 
 
 @pytest.mark.parametrize(
@@ -35,7 +36,8 @@ def test_a_cached_segment_is_released_or_grown(chosen, limit, reserved):
     allocator = CachingAllocator(chosen, limit * MIB)
     allocator.free(allocator.allocate(40 * MIB))
     allocator.allocate(60 * MIB)
-    assert (allocator.reserved, allocator.overflowed) == (reserved * MIB, False)
+    assert allocator.reserved == reserved * MIB
+    assert not allocator.overflowed
 
 
 @pytest.mark.parametrize(("chosen", "overflowed"), [(PLAIN, True), (MAX_SPLIT, False)])
@@ -64,7 +66,8 @@ def test_invariants(program, chosen, limit):
     for block in live:
         allocator.free(block)
     allocator.empty_cache()
-    assert (allocator.allocated, allocator.reserved) == (0, 0)
+    assert allocator.allocated == 0
+    assert allocator.reserved == 0
 
 
 @given(programs, settings, st.integers(1, 400))

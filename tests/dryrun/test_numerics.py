@@ -79,7 +79,8 @@ def test_a_bad_gradient_is_placed_in_backward():
 def test_masks_and_scalers_are_no_faults():
     assert measure(Workload(masked_scores, inputs=rows)).nonfinite is None
     result = measure(Workload(plain, inputs=rows, step=scaled_step, mode="train"))
-    assert (result.nonfinite, result.memory.breakdown["optimizer_state"] > 0) == (None, True)
+    assert result.nonfinite is None
+    assert result.memory.breakdown["optimizer_state"] > 0
 
 
 def test_adamw_on_fp16_weights_is_caught_and_random_weights_are_named(tiny):
@@ -94,7 +95,9 @@ def test_adamw_on_fp16_weights_is_caught_and_random_weights_are_named(tiny):
 def test_pretrained_models_raise_no_false_alarm(model, precision):
     fields = {"precision": precision, "mode": "train", "optimizer": "sgd", "seq_len": 8}
     result = measure(Workload(model, probe_weights="pretrained", **fields))
-    assert (result.outcome, result.nonfinite, result.notes) == ("ok", None, ())
+    assert result.outcome == "ok"
+    assert result.nonfinite is None
+    assert result.notes == ()
 
 
 class Apply(nn.Module):
@@ -118,3 +121,11 @@ def not_numbers(workload, device):
 def test_the_blame_goes_to_the_module_that_lets_a_value_out():
     assert "from 1 in forward" in measure(Workload(harmless_then_harmful, inputs=rows)).nonfinite
     assert "look at its inputs" in measure(Workload(plain, inputs=not_numbers)).nonfinite
+
+
+def test_the_blame_goes_to_the_step_outside_any_module():
+    def step(model, batch, optimizer):
+        (model(**batch).abs().sum() / 0).backward()
+
+    finding = measure(Workload(plain, inputs=rows, step=step, mode="train")).nonfinite
+    assert "from the step's own code in forward" in finding

@@ -19,12 +19,15 @@ def terabyte(model, batch, optimizer):
 
 def test_the_cap_stops_an_allocation_before_it_is_made():
     result = measure(Workload(small, step=terabyte), capacity=MIB)
-    assert (result.outcome, result.source, result.memory.at_least) == ("oom", "measured", True)
+    assert result.outcome == "oom"
+    assert result.source == "measured"
+    assert result.memory.at_least
 
 
 def test_ram_that_others_hold_is_no_evidence(llama_8b):
     result = measure(Workload(llama_8b), capacity=100 * GIB, free_ram=GIB)
-    assert (result.outcome, result.transient) == ("unknown", True)
+    assert result.outcome == "unknown"
+    assert result.transient
 
 
 def typo(model, batch, optimizer):

@@ -41,7 +41,9 @@ def test_figures_equal_torchs_own_despite_an_in_place_activation(fit_watch, net)
     (found,) = stats.records
     expected = [getattr(hidden, name)().item() for name in ("min", "max", "mean", "std")]
     assert [found.min, found.max, found.mean, found.std] == expected
-    assert (found.shape, found.dtype, found.nan_count) == ((5, 8), "float32", 0)
+    assert found.shape == (5, 8)
+    assert found.dtype == "float32"
+    assert found.nan_count == 0
     assert torch.equal(copies["0"][0].tensor, hidden)
     assert torch.equal(arrived["0"][0].tensor, gradient)
     assert torch.equal(load_file(files.records[0].path)["output.0"], hidden)
@@ -77,7 +79,8 @@ def test_hooks_change_no_bit_and_count_once(fit_watch, fields):
         return [output.logits, *(p.grad for p in model.parameters() if p.requires_grad)]
 
     hooks = [None]
-    assert all(map(torch.equal, step([]), step(hooks)))
+    for plain, watched in zip(step([]), step(hooks), strict=True):
+        assert torch.equal(plain, watched)
     assert [hook.runs for hook in hooks[1:]] == [2, 2]
 
 
@@ -115,10 +118,8 @@ def test_thresholds_use_real_values(fit_watch, net):
     loss = net(torch.ones(2, 8)).square().mean()
     loss.backward()
     assert [hook.runs for hook in hooks] == [1, 0, 1, 0]
-    assert (fit_watch.alerts[0].message, fit_watch.alerts[0].step) == (
-        f"loss is {loss.item():.6g} (loss > 0)",
-        7,
-    )
+    assert fit_watch.alerts[0].message == f"loss is {loss.item():.6g} (loss > 0)"
+    assert fit_watch.alerts[0].step == 7
 
 
 def test_vanishing_and_exploding_layers_are_flagged(fit_watch, net):
@@ -146,16 +147,18 @@ def test_control_and_the_memory_bound(fit_watch, net):
     for action in (fit_watch.disable, fit_watch.enable, hook.disable, hook.enable, hook.remove):
         action()
         train(net, 1)
-    assert ([record.step for record in hook.records], hook.last_step) == ([1, 3], 3)
+    assert [record.step for record in hook.records] == [1, 3]
+    assert hook.last_step == 3
     assert hook.total_seconds == 2 * hook.mean_seconds > 0
-    assert (len(bounded.records), fit_watch.alerts[0].message) == (2, "record #1 stopped at 150 B")
+    assert len(bounded.records) == 2
+    assert fit_watch.alerts[0].message == "record #1 stopped at 150 B"
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"layers": "q_prj"}, "no layer matches 'q_prj'; near: q_proj"),
-        ({"layers": nn.Conv2d}, "near: "),
+        ({"layers": nn.Conv2d}, "near: ModuleDict, Linear"),
         ({"layers": "("}, "no pattern"),
         ({"when": "los > 1"}, "did you mean 'loss'"),
         ({"evry": 2}, "did you mean 'every'"),
@@ -191,7 +194,8 @@ def test_own_failure(fit_watch):
     raise KeyError
 
 def test_nothing_is_left():
-    assert seen[0]() is None and torch.autograd.backward is backward
+    assert seen[0]() is None
+    assert torch.autograd.backward is backward
     assert not any(module._forward_hooks for module in net.modules())
     assert not any(p._post_accumulate_grad_hooks for p in net.parameters())
 """
@@ -244,6 +248,7 @@ def test_copies_and_pickles_are_not_watched(fit_watch, net):
     hook = fit_watch.assert_finite(net)
     for twin in (copy.deepcopy(net), pickle.loads(pickle.dumps(net))):
         twin(torch.full((1, 8), float("nan")))
-    assert (hook.checks, fit_watch.alerts) == (0, [])
+    assert hook.checks == 0
+    assert fit_watch.alerts == []
     with pytest.raises(ValueError, match="unknown layer"):
         hook["typo"]
