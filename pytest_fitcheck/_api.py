@@ -16,8 +16,8 @@ from ._core.errors import DoesNotFit, InvalidInput, Undecidable, Unsupported, un
 from ._core.result import ModelProfile, Outcome, Result
 from ._core.units import parse_size
 from ._core.workload import Workload, open_sizes
-from ._decide.batch_search import MAX_BATCH, BatchPlan, candidates, search_callable
-from ._decide.decide import finding
+from ._decide.batch_search import MAX_BATCH, BatchPlan, candidate_sizes, search_callable
+from ._decide.decide import describe_result
 from ._decide.fallback_search import Limits
 from ._decide.permissions import Permissions
 from ._engines import PROBES, require_virtual_gpu
@@ -72,7 +72,7 @@ def find_batch_size(
     accumulation equals it exactly. Only running out of memory shrinks the batch: any other error
     is raised, and so is ``DoesNotFit`` if even the minimum is too large.
     """
-    sizes = candidates(minimum, maximum, effective_batch)
+    sizes = candidate_sizes(minimum, maximum, effective_batch)
     if margin is not None and not (isinstance(margin, int | float) and 0 <= margin < 1):
         raise InvalidInput(f"margin must be from 0 to under 1, not {margin!r}")
     accumulation, detail = 1, ""
@@ -92,7 +92,7 @@ def find_batch_size(
         last, tried = attempts[-1].result, [attempt.workload.batch_size for attempt in attempts]
         if last.outcome not in (Outcome.OK, Outcome.OOM):
             raise _as_error(last)
-        accumulation, detail = subject.grad_accum, f": it {finding(last, place)}"
+        accumulation, detail = subject.grad_accum, f": it {describe_result(last, place)}"
         detail += f", and the margin is {limits.headroom:.0%}" if attempts[-1].tight else ""
     if size is None:
         raise DoesNotFit(f"even a batch of {sizes[0]} does not fit{detail}")

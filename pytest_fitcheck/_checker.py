@@ -16,8 +16,8 @@ from ._core.errors import FitcheckError, InvalidInput, Unsupported
 from ._core.result import DECLARED, Outcome, Result
 from ._core.workload import Workload, changes, format_fields, open_sizes, require_trainable
 from ._decide.batch_search import MAX_BATCH, search_workload
-from ._decide.decide import decide, finding
-from ._decide.declared import declared_result, refusal, with_stated_need
+from ._decide.decide import decide, describe_result
+from ._decide.declared import declared_result, refused_result, with_stated_need
 from ._decide.fallback_search import Limits
 from ._decide.permissions import SAFE, Permissions
 from ._decide.scaling import cards_needed
@@ -143,8 +143,8 @@ class Checker:
             decision = dataclasses.replace(decision, reason=f"{decision.reason}; {advice}")
         if not words:
             return decision
-        cached = all(trial.result.cached for trial in searched) if searched else decision.cached
-        others = [trial.as_attempt() for trial in searched if changes(trial.workload, workload)]
+        cached = all(step.result.cached for step in searched) if searched else decision.cached
+        others = [step.as_attempt() for step in searched if changes(step.workload, workload)]
         found = [f"the largest batch up to {max_batch} is {size}"] if searched and size else []
         return dataclasses.replace(
             decision,
@@ -167,7 +167,7 @@ class Checker:
         try:
             result = self.prober.dataset_length(essentials, self.machine.local_target("cpu"))
         except InvalidInput as error:
-            result = refusal(error)
+            result = refused_result(error)
         length = result.defaults["seq_len"] if result.outcome is Outcome.OK else None
         return workload.replace(seq_len=length), result
 
@@ -213,7 +213,7 @@ class Checker:
             fields = format_fields(
                 changes(Workload(), workload) | {"model": workload.describe()["model"]}
             )
-            found = f"{result.outcome}, {finding(result, target)}"
+            found = f"{result.outcome}, {describe_result(result, target)}"
             _LOG.debug("attempt on %s with %s: %s", target.label, fields, found)
         return result
 
@@ -239,7 +239,7 @@ class Checker:
             budget = 0 if heals else self.settings.limits.budget(target.capacity_bytes)
             result = self.engines.dry_run(workload, target, how or self.settings.probe, budget)
         except (InvalidInput, Unsupported) as error:
-            return refusal(error)
+            return refused_result(error)
         notes = (*result.notes, *build_notes(target))
         return with_stated_need(
             dataclasses.replace(result, notes=notes), workload, target, recorded

@@ -62,7 +62,7 @@ def simulate(workload, card="a100-80gb", capacity=None):
 def measure(workload, capacity=4 * GIB, free_ram=4 * GIB):
     from pytest_fitcheck._dryrun import real
 
-    return real.measure(workload, DEVICES["cpu"], capacity, free_ram, real.Others())
+    return real.measure(workload, DEVICES["cpu"], capacity, free_ram, real.OtherUsers())
 
 
 def on_cards(target, *command):

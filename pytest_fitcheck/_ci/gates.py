@@ -20,7 +20,7 @@ class Gates:
     fail_on: Collection[str] = ()
     max_skips: int | None = None
 
-    def tripped(self, found: Mapping[str, Sequence[str]]) -> list[str]:
+    def failure_lines(self, found: Mapping[str, Sequence[str]]) -> list[str]:
         """Return a message for each gate that fails the run.
 
         ``found`` lists the tests that meet each condition.
@@ -37,7 +37,7 @@ class Gates:
         return lines
 
 
-def growth(now: int, before: int | None, tolerance: float, source: str) -> str | None:
+def describe_growth(now: int, before: int | None, tolerance: float, source: str) -> str | None:
     """Return a message if a peak has grown past the recorded one by more than ``tolerance``."""
     if before is None or now <= before * (1 + tolerance) or now - before < _SMALLEST_DRIFT:
         return None

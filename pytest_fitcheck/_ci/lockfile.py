@@ -74,7 +74,7 @@ def read_peaks(path: Path) -> Peaks:
     return {MEASURED: {}, SIMULATED: {}, **data}
 
 
-def merged(old: Peaks, new: Peaks) -> str:
+def merged_text(old: Peaks, new: Peaks) -> str:
     """Return the text of a lock file with the ``old`` peaks updated by the ``new``.
 
     No entry is dropped, since a run may cover only some tests. One test to a line keeps diffs

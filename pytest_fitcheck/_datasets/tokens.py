@@ -10,7 +10,7 @@ import transformers
 
 from .._core.error_kinds import causes
 from .._core.errors import InvalidInput, Undecidable, one_line
-from .._models.hub import hub_trouble, is_path, require_hub_access
+from .._models.hub import explain_hub_error, is_path, require_hub_access
 from .records import Side
 
 _NETWORK_PACKAGES = ("httpx", "httpcore", "requests", "urllib3")
@@ -83,14 +83,14 @@ def _from_hub(name: str) -> transformers.PreTrainedTokenizerBase:
         require_hub_access(name)
     except Exception as error:
         if not type(error).__name__.endswith("EntryNotFoundError"):
-            trouble = hub_trouble(name, error)
+            trouble = explain_hub_error(name, error)
             raise Undecidable(f"no tokenizer: {trouble}", transient=True) from error
     try:
         return _load(name, local_files_only=False)
     except Exception as error:
         modules = (base.__module__ for link in causes(error) for base in type(link).__mro__)
         if any(module.startswith(_NETWORK_PACKAGES) for module in modules):
-            trouble = hub_trouble(name, error)
+            trouble = explain_hub_error(name, error)
             raise Undecidable(f"no tokenizer: {trouble}", transient=True) from error
         raise _unloadable(name, error) from error
 

@@ -30,7 +30,7 @@ class BatchPlan:
     """The batch sizes that were run, in order."""
 
 
-def candidates(minimum: int, maximum: int, effective_batch: int | None) -> Sequence[int]:
+def candidate_sizes(minimum: int, maximum: int, effective_batch: int | None) -> Sequence[int]:
     """Return the batch sizes to search, ascending. Raise ``InvalidInput`` if there are none.
 
     With an ``effective_batch`` they are its divisors, so that accumulation reaches it exactly.

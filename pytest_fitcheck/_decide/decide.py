@@ -46,7 +46,7 @@ def decide(
     requested = workload.replace(**first.result.defaults)
     effective = final.workload.replace(**final.result.defaults)
     verdict = Verdict.HEALED if healed else _VERDICTS[first.result.outcome]
-    reason = finding(first.result, target)
+    reason = describe_result(first.result, target)
 
     if healed:
         if first.result.outcome is Outcome.OK:
@@ -97,7 +97,7 @@ def decide(
     )
 
 
-def finding(result: Result, target: Target) -> str:
+def describe_result(result: Result, target: Target) -> str:
     """Return what a dry run found: its need against the capacity, or else its message."""
     if result.memory is None or result.outcome not in (Outcome.OK, Outcome.OOM):
         return result.message

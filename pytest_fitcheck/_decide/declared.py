@@ -55,7 +55,7 @@ def with_stated_need(
     )
 
 
-def refusal(error: FitcheckError) -> Result:
+def refused_result(error: FitcheckError) -> Result:
     """Return the result for a workload that was rejected before any dry run."""
     outcome = Outcome.UNSUPPORTED if isinstance(error, Unsupported) else Outcome.INVALID
     return Result(outcome=outcome, source=DECLARED, message=str(error), fix=error.fix)

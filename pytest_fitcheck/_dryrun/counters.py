@@ -25,7 +25,7 @@ _ASKED_FOR = re.compile(r"Tried to allocate ([\d.]+ [KMG]iB)")
 
 
 @dataclasses.dataclass(frozen=True)
-class Others:
+class OtherUsers:
     """What else holds a card's memory as a dry run starts."""
 
     foreign_bytes: int | None = None
@@ -44,9 +44,9 @@ class Counters:
         backend: ModuleType,
         device: Device,
         capacity: int | None,
-        others: Others | None = None,
+        others: OtherUsers | None = None,
     ) -> None:
-        self._others = others or Others()
+        self._others = others or OtherUsers()
         self.device = device
         self.capacity = capacity
         self._backend = backend

@@ -15,7 +15,7 @@ from .._core.result import DEVICE, Outcome, Result
 from .._hardware.support import sixteen_bit
 from .._models.build import Builder
 from .._models.context import BuildContext
-from .._models.hub import hub_trouble
+from .._models.hub import explain_hub_error
 from .._models.model_profile import declared_positions
 
 _SIMPLER_ATTENTION = {"flash_attention_2": "sdpa", "sdpa": "eager"}
@@ -55,7 +55,7 @@ class Diagnosis:
         workload, kind = self._builder.workload, classify_error(error)
         if kind is ErrorKind.MODEL_UNAVAILABLE:
             known = isinstance(workload.model, str) and not Path(workload.model).exists()
-            message = hub_trouble(workload.model, error) if known else one_line(error)
+            message = explain_hub_error(workload.model, error) if known else one_line(error)
             return self._result(Outcome.UNKNOWN, message=message, transient=True)
 
         if kind is ErrorKind.OTHER and any(

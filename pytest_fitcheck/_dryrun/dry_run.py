@@ -81,7 +81,7 @@ class DryRun:
 
     def _track(self, tracker: Tracker, stack: contextlib.ExitStack) -> None:
         workload = self.builder.workload
-        tracker.passes_on = bool(workload.parallel or workload.compile)
+        tracker.defers_to_subclasses = bool(workload.parallel or workload.compile)
         if workload.compile:
             compat.never_compiled(tracker)
         if workload.parallel:

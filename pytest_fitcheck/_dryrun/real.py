@@ -19,13 +19,13 @@ from .._core.workload import Workload
 from .._hardware.devices import shares_ram
 from .._models.context import BuildContext
 from .._tracing.tracker import CpuTracker, Tracker
-from .counters import Counters, Others
+from .counters import Counters, OtherUsers
 from .dry_run import DryRun, Observer
 from .numerics import NonFiniteDetector, locate
 
 
 def measure(
-    workload: Workload, device: Device, capacity: int | None, free_ram: int, others: Others
+    workload: Workload, device: Device, capacity: int | None, free_ram: int, others: OtherUsers
 ) -> Result:
     """Dry-run a workload on a device of this machine, and check that its values stay finite."""
     detector = NonFiniteDetector()
@@ -35,7 +35,7 @@ def measure(
             result = _tracked(workload, device, capacity, free, detector.watching)
         else:
             counters = card_counters(device, capacity, free_ram, others)
-            result = counted(workload, BuildContext(device), counters, detector.watching)
+            result = run_with_counters(workload, BuildContext(device), counters, detector.watching)
         if result.outcome is not Outcome.OK:
             return result
         return _with_numerics(result, workload, device, detector)
@@ -93,7 +93,9 @@ def _tracked(
     return run.result(Outcome.OK if fits else Outcome.OOM, memory=memory)
 
 
-def card_counters(device: Device, capacity: int | None, free_ram: int, others: Others) -> Counters:
+def card_counters(
+    device: Device, capacity: int | None, free_ram: int, others: OtherUsers
+) -> Counters:
     """Return a card's counters. One that shares the system's RAM gets no more than is free."""
     if device.kind == "xpu":
         return Counters(torch.xpu, device, capacity, others)
@@ -101,7 +103,7 @@ def card_counters(device: Device, capacity: int | None, free_ram: int, others: O
     return Counters(torch.cuda, device, capacity, dataclasses.replace(others, free_ram=bound))
 
 
-def counted(
+def run_with_counters(
     workload: Workload, context: BuildContext, counters: Counters, observer: Observer
 ) -> Result:
     """Run a workload under a card's own allocator, real or virtual, and read its counters."""

@@ -112,7 +112,7 @@ class BuildContext:
     def fetch(self, tensor: torch.Tensor, *, weight: bool = True) -> torch.Tensor:
         """Return a weight or a buffer on the device. A meta tensor becomes random numbers."""
         if not tensor.is_meta:
-            return self._noted(tensor.to(self.device))
+            return self._track(tensor.to(self.device))
         values = torch.zeros(tensor.shape, dtype=tensor.dtype, device=self.device)
         return values.normal_(0, _STANDARD_DEVIATION) if values.is_floating_point() else values
 
@@ -136,14 +136,14 @@ class BuildContext:
         """Move the model to the device, and count its parameters and buffers."""
         model.to(self.device)
         for tensor in tensors_in_move_order(model):
-            self._noted(tensor)
+            self._track(tensor)
 
     def receive(self, make: Callable[[], _Batch]) -> _Batch:
         """Return the batch that ``make`` builds, and count its tensors as on the device."""
         with self.untracked() if self.engine == META else contextlib.nullcontext():
             batch = make()
         for tensor in tensors_in(compat.tree_leaves(batch)):
-            self._noted(tensor)
+            self._track(tensor)
         return batch
 
     def warm_up(self, size: int) -> None:
@@ -156,7 +156,7 @@ class BuildContext:
             with self.untracked():
                 torch.empty(max(size, 0), dtype=torch.uint8, device=self.device)
 
-    def _noted(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _track(self, tensor: torch.Tensor) -> torch.Tensor:
         """Report the tensor to the tracker, if any, and return it."""
         if self.tracker:
             self.tracker.charge(tensor)

@@ -66,7 +66,7 @@ def fetch_config(model: str) -> Path:
         require_hub_access(model)
         return Path(huggingface_hub.hf_hub_download(model, "config.json"))
     except Exception as error:
-        raise Undecidable(hub_trouble(model, error), transient=True) from error
+        raise Undecidable(explain_hub_error(model, error), transient=True) from error
 
 
 def revision_file(model: str) -> str:
@@ -75,7 +75,7 @@ def revision_file(model: str) -> str:
     return str(Path(huggingface_hub.constants.HF_HUB_CACHE, repository, "refs", "main"))
 
 
-def hub_trouble(model: str, error: BaseException) -> str:
+def explain_hub_error(model: str, error: BaseException) -> str:
     """Return a message for the user that says why a request to the Hub raised ``error``."""
     chain = list(causes(error))
     kinds = {base.__name__ for link in chain for base in type(link).__mro__}

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import cast
 
 import pytest
 
 from .._ci import fleet
-from .._ci.gates import growth
+from .._ci.gates import describe_growth
 from .._core.decision import SKIPS, Strategy, Verdict
 from .._core.device import on_virtual_cards
 from .._core.records import Case, DecisionRecord, HardwareRecord, ReportRecord
@@ -63,7 +64,7 @@ class Collector:
         """Return the run, with its lanes, its drift and the gates that it trips."""
         settings, local = self._settings, self._machine.local_target()
         run = Run(
-            hardware=self._machine.hardware.describe(),
+            hardware=cast("HardwareRecord", self._machine.hardware.describe()),
             workers=dict(sorted(self.workers.items())),
             capacity_bytes=local.capacity_bytes,
             context_bytes=local.device.context_bytes,
@@ -73,14 +74,14 @@ class Collector:
             for condition in self._add_test(run, test):
                 found[condition].append(test.nodeid)
         variants = {nodeid: test.record.get("variant", "") for nodeid, test in self._tests.items()}
-        for index, original in siblings.repeats(run.cases, variants).items():
+        for index, original in siblings.find_repeats(run.cases, variants).items():
             run.cases[index]["warnings"].append(f"it now repeats {original.rpartition('::')[2]}")
         if settings.plan and settings.targets:
             run.cards = self._cards()
             verdicts = {n: self._lane_verdicts(test, run.cards) for n, test in self._tests.items()}
             run.lanes = fleet.assign(verdicts, run.cards)
         self._add_remarks(run)
-        run.failures += settings.gates.tripped(found)
+        run.failures += settings.gates.failure_lines(found)
         return run
 
     def _add_test(self, run: Run, test: _Test) -> list[str]:
@@ -163,7 +164,7 @@ class Collector:
                 card = case["device_kind"]
                 peaks[SIMULATED, card] = size
                 before = self._settings.recorded.peak(test.nodeid, card, SIMULATED)
-                drift.append(growth(size, before, tolerance, f"simulated {card}"))
+                drift.append(describe_growth(size, before, tolerance, f"simulated {card}"))
         return peaks, list(filter(None, drift))
 
 

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, NoReturn
 
 import pytest
 
+from .._core.records import ReportRecord
+
 if TYPE_CHECKING:
     from .._core.device import Device
-    from .._core.records import ReportRecord
     from .._fit import Fit
     from .._hardware.machine import Machine
     from .item_decision import ItemDecision
@@ -37,5 +38,5 @@ def record_of(report: pytest.TestReport) -> ReportRecord:
 
 def record_in(report: pytest.TestReport) -> ReportRecord:
     """Return fitcheck's part of a report, or an empty record, and leave the report as it is."""
-    record: ReportRecord = getattr(report, "fitcheck", {})
+    record: ReportRecord = vars(report).get("fitcheck", ReportRecord())
     return record

@@ -9,7 +9,7 @@ from .._core.decision import Verdict
 from .._core.records import Case
 
 
-def repeats(cases: Sequence[Case], variants: Mapping[str, str]) -> dict[int, str]:
+def find_repeats(cases: Sequence[Case], variants: Mapping[str, str]) -> dict[int, str]:
     """Map the index of each healed case that duplicates another to the other's node id.
 
     ``variants`` has a digest of each test's parameters that supply no workload field. Cases whose

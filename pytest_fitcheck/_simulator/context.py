@@ -64,7 +64,7 @@ class SimulatedBuildContext(BuildContext):
         tensor = tensor.to(self.device)
         if weight:
             self.tracker.values.forget(compat.storage_id(tensor))
-        return self._noted(tensor)
+        return self._track(tensor)
 
     def fill(self, model: nn.Module) -> None:
         """Do nothing, since a simulation needs no weight values."""
@@ -87,7 +87,7 @@ class SimulatedBuildContext(BuildContext):
 class _HostContext(SimulatedBuildContext):
     """Builds in the RAM beside a simulated card, where nothing is counted."""
 
-    def _noted(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _track(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
 
     def place(self, model: nn.Module) -> None:

@@ -19,7 +19,7 @@ from .._core.search import largest_passing
 from .._core.workload import Workload
 from .._dryrun.dry_run import DryRun
 from .._hardware.support import default_compute_dtype
-from .._tracing.guesses import OBJECTIONS, assumption_note, undecided
+from .._tracing.guesses import VALUE_ERRORS, assumption_note, undecided
 from .._tracing.releases import installed_runtime
 from . import generation
 from .autocast import device_autocast
@@ -200,7 +200,7 @@ def _trace(workload: Workload, device: Device, *, generous: bool, defers: bool =
             result = run.result(Outcome.OK)
         else:
             result = run.failure(error)
-        ruled_out = isinstance(error, OBJECTIONS)
+        ruled_out = isinstance(error, VALUE_ERRORS)
     if "compute_dtype" in result.defaults:
         tracer.choose(default_compute_dtype)
     return _Traced(result, tracer.finish(), tracer.guesses, tracer.choices, ruled_out, cut_short)

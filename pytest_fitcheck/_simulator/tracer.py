@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -14,10 +14,10 @@ from .._core.errors import Undecidable
 from .._tracing.operators import (
     OperatorInfo,
     as_meta,
-    blank,
     info_of,
     layout_of,
     map_tensors,
+    meta_tensors_for,
     result_layout,
     signature_key,
     tensors_in,
@@ -100,11 +100,15 @@ class Tracer(Tracker):
         """Drop the known values of a storage that was freed."""
         self.values.forget(key)
 
-    def execute(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    def execute(
+        self, info: OperatorInfo, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> object:
         """Simulate one operator. Raise ``Undecidable`` if the trace has grown too long."""
         if len(self.trace.events) > _MAX_EVENTS:
             raise Undecidable(f"the step makes over {_MAX_EVENTS // 2:,} allocations")
-        if self.passes_on and info.name.startswith(("c10d::", "_c10d_functional::_wrap")):
+        if self.defers_to_subclasses and info.name.startswith(
+            ("c10d::", "_c10d_functional::_wrap")
+        ):
             return info.operator(*args, **kwargs)  # collectives work in place
         device = kwargs.get("device")
         if device is not None and device.type not in ("cpu", "meta"):
@@ -128,14 +132,14 @@ class Tracer(Tracker):
         return self._make(info, args, kwargs)
 
     def _make(
-        self, info: OperatorInfo, args: tuple[object, ...], kwargs: dict[str, object]
+        self, info: OperatorInfo, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> object:
         """Allocate an operator's result on meta, with its kernel's buffers around it."""
         layout, small, buffers = self._plan(info, args, kwargs)
         self.values.check_indices(info, args)
         has_buffers = buffers is not scratch.NONE and not self._paused
         held = [self.scratch(size) for size in buffers.before] if has_buffers else []
-        result = blank(layout)
+        result = meta_tensors_for(layout)
         for tensor in tensors_in(result)[:: -1 if buffers.results_reversed else 1]:
             self.follow(tensor)
         if has_buffers:
@@ -153,7 +157,7 @@ class Tracer(Tracker):
         return result
 
     def _plan(
-        self, info: OperatorInfo, args: tuple[object, ...], kwargs: dict[str, object]
+        self, info: OperatorInfo, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> _Plan:
         """Check the arguments and work out what the operator allocates, once per signature."""
         key = signature_key(info, args, kwargs)
@@ -168,7 +172,7 @@ class Tracer(Tracker):
             else:
                 layout = result_layout(info, given, kwargs, signature_key(info, given, kwargs))
             if self.cuda_rules and info.name in ("convolution", "convolution_backward"):
-                layout = map_tensors(layout_of, in_cudnn_format(blank(layout), given))
+                layout = map_tensors(layout_of, in_cudnn_format(meta_tensors_for(layout), given))
             rule = scratch.RULES.get(info.name) if self.cuda_rules else None
             buffers = rule(*args) if rule else scratch.NONE
             if buffers.unless and self.choose(buffers.unless[0], *buffers.unless[1]):
@@ -192,7 +196,7 @@ class Tracer(Tracker):
             self.scratch(separate_lt_workspace())
 
     def _write(
-        self, info: OperatorInfo, args: tuple[object, ...], kwargs: dict[str, object]
+        self, info: OperatorInfo, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> object:
         """Simulate an operator that writes into one of its arguments."""
         result: object = None
@@ -219,7 +223,7 @@ class Tracer(Tracker):
         return _to_meta_unless_scalar(args)
 
     def _on_host(
-        self, info: OperatorInfo, args: tuple[object, ...], kwargs: dict[str, object]
+        self, info: OperatorInfo, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> object:
         """Run an operator on the CPU for real, unless its result is large and for the device."""
         if not info.written and not info.reads_values and (tensors_in(args) or "device" in kwargs):
@@ -237,7 +241,7 @@ class Tracer(Tracker):
         return super().execute(info, args, kwargs)
 
     def _to_host(
-        self, info: OperatorInfo, args: tuple[object, ...], kwargs: dict[str, object]
+        self, info: OperatorInfo, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> object:
         """Simulate an operator from meta tensors to the CPU. Only a small result is real."""
         on_meta = {**kwargs, "device": _META}
@@ -251,7 +255,7 @@ class Tracer(Tracker):
             return self._make(info, args, on_meta)
 
     def _with_values(
-        self, info: OperatorInfo, args: tuple[torch.Tensor, ...], kwargs: dict[str, object]
+        self, info: OperatorInfo, args: tuple[torch.Tensor, ...], kwargs: Mapping[str, object]
     ) -> object:
         """Simulate an operator whose result, or its shape, depends on tensor values."""
         source = args[0]

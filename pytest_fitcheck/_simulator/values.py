@@ -117,7 +117,7 @@ class Values:
         return any(compat.storage_id(tensor) in self._assumed for tensor in tensors)
 
     def follow(
-        self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, object], result: Any
+        self, info: OperatorInfo, args: tuple[Any, ...], kwargs: Mapping[str, object], result: Any
     ) -> None:
         """Compute the values of a small result, if those of the arguments are known."""
         if info.name in _UNINITIALISED:
@@ -141,7 +141,7 @@ class Values:
             self.assign(tensor, value, assumed=self.is_assumed(inputs))
 
     def follow_write(
-        self, info: OperatorInfo, args: tuple[object, ...], kwargs: dict[str, object]
+        self, info: OperatorInfo, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> None:
         """Repeat an in-place operator on the known values, or else drop them."""
         if not (self._known or self._uniform):
@@ -184,7 +184,7 @@ class Values:
         return torch.empty(shape, dtype=tensor.dtype, device=_CPU)
 
     def _evaluate(
-        self, info: OperatorInfo, args: tuple[object, ...], kwargs: dict[str, object]
+        self, info: OperatorInfo, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> object:
         """Run the operator on the known values. Return None if it fails on the CPU."""
         kwargs = {**kwargs, "device": _CPU} if "device" in kwargs else kwargs

@@ -18,11 +18,19 @@ from .._core.units import format_size
 
 MAX_GUESSES = 5000
 """A line that reads more unknown values than this is treated as an endless loop."""
-OBJECTIONS = (AssertionError, ValueError, FloatingPointError)
+VALUE_ERRORS = (AssertionError, ValueError, FloatingPointError)
 """If a guessed value makes the program raise one of these, that value cannot really occur."""
 _INFRASTRUCTURE = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
 # Operators that pick indices by scores, and the position of the indices among their results.
-CHOOSERS = {"topk": 1, "argmax": 0, "argmin": 0, "multinomial": 0, "max": 1, "min": 1, "sort": 1}
+INDEX_OUTPUTS = {
+    "topk": 1,
+    "argmax": 0,
+    "argmin": 0,
+    "multinomial": 0,
+    "max": 1,
+    "min": 1,
+    "sort": 1,
+}
 
 
 def chosen_indices(
@@ -33,9 +41,11 @@ def chosen_indices(
     Return ``None`` for an operator that picks none.
     """
     scores = args[0] if args else None
-    if CHOOSERS.get(name, len(outputs)) >= len(outputs) or not isinstance(scores, torch.Tensor):
+    if INDEX_OUTPUTS.get(name, len(outputs)) >= len(outputs) or not isinstance(
+        scores, torch.Tensor
+    ):
         return None
-    indices = outputs[CHOOSERS[name]]
+    indices = outputs[INDEX_OUTPUTS[name]]
     position = 2 if name == "topk" else 1
     given = args[position] if len(args) > position and name != "multinomial" else None
     if not scores.dim() or (given is None and name.startswith("arg")):

@@ -123,15 +123,15 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 
 
 @overload
-def blank(layout: Layout) -> torch.Tensor: ...
+def meta_tensors_for(layout: Layout) -> torch.Tensor: ...
 @overload
-def blank(layout: object) -> object: ...
-def blank(layout: object) -> object:
+def meta_tensors_for(layout: object) -> object: ...
+def meta_tensors_for(layout: object) -> object:
     """Return a cached result with a new meta tensor in place of each ``Layout``."""
     if type(layout) is Layout:
         return torch.empty_strided(layout[0], layout[1], dtype=layout[2], device=_META)
     if isinstance(layout, list | tuple):
-        return type(layout)(blank(item) for item in layout)
+        return type(layout)(meta_tensors_for(item) for item in layout)
     return layout
 
 
@@ -178,7 +178,7 @@ def signature_key(
 
 def as_meta(tensor: torch.Tensor) -> torch.Tensor:
     """Return a meta tensor with the same layout, or the tensor itself if it is one."""
-    return tensor if tensor.is_meta else blank(layout_of(tensor))
+    return tensor if tensor.is_meta else meta_tensors_for(layout_of(tensor))
 
 
 def predicted_bytes(

@@ -45,7 +45,7 @@ class Tracker(compat.DispatchMode):
         self.live_bytes = 0
         self.refused_bytes = 0
         """The total that would have passed the limit, once an allocation has been refused."""
-        self.passes_on = False
+        self.defers_to_subclasses = False
         """Whether to let DTensors and torch's fake tensors through. The check costs time."""
         self._device_type = device_type
         self._limit = limit
@@ -61,7 +61,7 @@ class Tracker(compat.DispatchMode):
         args: tuple[Any, ...] = (),  # torch's dispatcher is untyped, and checks cost time here
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        if self.passes_on:
+        if self.defers_to_subclasses:
             if compat.shapes_only() or not hasattr(func, "tags"):
                 return func(*args, **(kwargs or {}))
             if any(hasattr(kind, "__tensor_flatten__") for kind in types):

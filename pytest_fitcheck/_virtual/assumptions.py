@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._tracing.guesses import CHOOSERS, chosen_indices
+from .._tracing.guesses import INDEX_OUTPUTS, chosen_indices
 from .._tracing.operators import tensors_in
 from . import values
 from .runtime import ALL_FALSE, ALL_TRUE, ASSUMED, REAL
@@ -17,7 +17,7 @@ _NEVER_TRUE = {"isnan", "isposinf", "isneginf"}
 _BOTH = {"mul", "mul_", "bitwise_and", "bitwise_and_", "logical_and", "all"}
 _EITHER = {"bitwise_or", "bitwise_or_", "logical_or", "any"}
 _NEGATIONS = {"bitwise_not", "logical_not"}
-HAS_ASSUMPTION = {*CHOOSERS, *_NEVER_TRUE, *_BOTH, *_EITHER, *_NEGATIONS, "eq", "ne", "sum"}
+HAS_ASSUMPTION = {*INDEX_OUTPUTS, *_NEVER_TRUE, *_BOTH, *_EITHER, *_NEGATIONS, "eq", "ne", "sum"}
 
 # These take a tensor, a dimension and indices into it.
 _ALONG_A_DIMENSION = {"gather", "index_select", "index_add", "index_copy"} | {
@@ -35,7 +35,7 @@ def assume_result(
 
     ``states`` are those that the arguments had before the operator.
     """
-    if name in CHOOSERS:
+    if name in INDEX_OUTPUTS:
         if all(values.is_small(tensor) for tensor in outputs if tensor.dtype == torch.int64):
             _assume_choice(name, args, outputs)
     elif (truth := _truth(name, args, states)) is not None:

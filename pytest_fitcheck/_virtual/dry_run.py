@@ -18,11 +18,11 @@ from .._allocator.runtime import NCCL_NOTE
 from .._core.device import VIRTUAL_GPU_VARIABLE, Device
 from .._core.result import Outcome, Result
 from .._core.workload import Workload
-from .._dryrun.counters import Counters, Others
-from .._dryrun.real import counted
+from .._dryrun.counters import Counters, OtherUsers
+from .._dryrun.real import run_with_counters
 from .._models.flash import flash_attention_by
 from .._simulator.cluster import fake_group
-from .._tracing.guesses import OBJECTIONS, assumption_note, undecided
+from .._tracing.guesses import VALUE_ERRORS, assumption_note, undecided
 from . import kernels, runtime, values
 from .context import VirtualBuildContext
 from .findings import Findings, listed, read_findings
@@ -49,7 +49,9 @@ class _Run:
         return self.result.outcome is Outcome.OOM, memory.required_bytes if memory else 0
 
 
-def simulate(workload: Workload, device: Device, capacity: int | None, others: Others) -> Result:
+def simulate(
+    workload: Workload, device: Device, capacity: int | None, others: OtherUsers
+) -> Result:
     """Return what a workload needs on the virtual card that this process has."""
     kernels.install()
     runs = [_run_to_the_end(workload, device, capacity, others, generous=True)]
@@ -81,7 +83,7 @@ def is_spent(device: Device) -> bool:
 
 
 def _run_to_the_end(
-    workload: Workload, device: Device, capacity: int | None, others: Others, *, generous: bool
+    workload: Workload, device: Device, capacity: int | None, others: OtherUsers, *, generous: bool
 ) -> _Run:
     """Run, and after an overflow run again on a card that refuses nothing, to learn the need."""
     capped = _run(workload, Counters(torch.cuda, device, capacity, others), generous=generous)
@@ -116,13 +118,13 @@ def _run(workload: Workload, counters: Counters, *, generous: bool) -> _Run:
             values.set_state(compat.local_part(parameter), runtime.UNKNOWN)
         try:
             yield
-        except OBJECTIONS:
+        except VALUE_ERRORS:
             objections.append(True)
             raise
 
     with flash_attention_by(_torchs_flash, notes.append), fake_group(workload):
         context = VirtualBuildContext(counters.device)
-        result = counted(workload, context, counters, with_unknown_weights)
+        result = run_with_counters(workload, context, counters, with_unknown_weights)
     findings = read_findings(folder, start)
     if findings.lacking and result.outcome is not Outcome.OK:
         message = f"the virtual GPU lacks {listed(findings.lacking)}"

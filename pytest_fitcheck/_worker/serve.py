@@ -111,7 +111,7 @@ def _import_libraries(workload: Workload) -> None:
 def _dry_run(request: Ask, workload: Workload) -> Result:
     """Hand a question to the function that answers its kind."""
     from .._dryrun import real
-    from .._dryrun.counters import Others
+    from .._dryrun.counters import OtherUsers
     from .._simulator import safety, simulated
     from .dataset_length import dataset_length
 
@@ -121,7 +121,7 @@ def _dry_run(request: Ask, workload: Workload) -> Result:
         device = with_collectives(device)
     match question:
         case protocol.Measure() | protocol.RunVirtually():
-            others = Others(conditions.others_bytes, conditions.own_bytes)
+            others = OtherUsers(conditions.others_bytes, conditions.own_bytes)
             if engine_of(question) == DEVICE:
                 return real.measure(workload, device, capacity, request.free_ram, others)
             from .._virtual import dry_run

@@ -112,7 +112,7 @@ def ones(workload, device): return {"input": torch.ones(2, 8).half()}
 
 card = devices.local_device("any")
 workload = Workload(net, inputs=ones, precision="fp16")
-result = real.measure(workload, card, card.total_bytes, 0, real.Others())
+result = real.measure(workload, card, card.total_bytes, 0, real.OtherUsers())
 print(result.outcome, result.engine, result.nonfinite)
 """
     printed = subprocess.check_output([sys.executable, "-c", source], text=True)

@@ -237,7 +237,7 @@ def step(model, batch, optimizer): torch.empty(SIZE << 30, dtype=torch.uint8, de
 card = devices.local_device("any")
 for SIZE in (1, 3, 30):
     workload = Workload(layer, step=step)
-    result = real.measure(workload, card, card.total_bytes, 2 << 30, real.Others())
+    result = real.measure(workload, card, card.total_bytes, 2 << 30, real.OtherUsers())
     print(result.outcome, result.message)
 """
     with contextlib.closing(VirtualMachine(DEVICES["l4"], 1, integrated=True)) as machine:

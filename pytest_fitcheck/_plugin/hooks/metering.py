@@ -8,7 +8,7 @@ from collections.abc import Generator
 import pytest
 
 from ..._allocator.runtime import runtime_for
-from ..._ci.gates import growth, misdeclared
+from ..._ci.gates import describe_growth, misdeclared
 from ..._core.records import PeakRecord
 from ..._core.result import metered_source
 from ..._core.units import MIB
@@ -116,7 +116,7 @@ class MeteringHooks:
         declared = decision.marks.workload.memory if decision and need else None
         need += self._machine.hardware.device.context_bytes
         drift = [
-            growth(peak, self._recorded(item), tolerance, metered_source()),
+            describe_growth(peak, self._recorded(item), tolerance, metered_source()),
             misdeclared(need, declared, tolerance),
         ]
         return {

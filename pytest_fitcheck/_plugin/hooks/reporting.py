@@ -103,7 +103,7 @@ class ReportingHooks:
 
         name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
         with filelock.FileLock(Path(tempfile.gettempdir(), f"fitcheck-{name}.lock"), mode=0o666):
-            write_atomically(path, lockfile.merged(lockfile.read_peaks(path), run.peaks))
+            write_atomically(path, lockfile.merged_text(lockfile.read_peaks(path), run.peaks))
         run.recorded_to = path.name
 
     def _append_summary(self, path: Path, run: Run) -> None:
