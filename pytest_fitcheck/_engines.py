@@ -119,7 +119,10 @@ def _not_nvidia(target: Target) -> str | None:
 
 
 def _needs_confirming(proposed: Result, budget: int | None) -> bool:
-    """Return whether ``meta`` would skip, heal or call it tight, or could not trace it."""
+    """Return whether ``meta``'s result has to be checked on the virtual GPU.
+
+    It has to if it would skip or heal the test, leaves little room, or has no answer.
+    """
     memory = proposed.memory
     if proposed.outcome is Outcome.OK:
         return bool(memory and budget is not None and memory.required_bytes > budget)

@@ -222,10 +222,10 @@ class FallbackSearch:
         """
         original, base = _with_defaults(start), best.workload
         strategy = _STRATEGIES[name] if needed else _TAKE_BACK_STRATEGIES[name]
-        if name == "gradient_checkpointing":
+        if name not in ("batch_size", "seq_len"):  # it has no values in between
             if needed or not self._may_continue():
                 return best
-            step = self._try(base.replace(gradient_checkpointing=False), strategy)
+            step = self._try(base.replace(**{name: getattr(start.workload, name)}), strategy)
             return step if self._passes(step) else best
 
         def workload_at(value: int) -> Workload:

@@ -82,7 +82,7 @@ class Prober:
         self._session = os.urandom(8).hex()
 
     def simulate(self, workload: Workload, target: Target, *, defers: bool = False) -> Result:
-        """Dry-run on ``meta``. With ``defers``, stop at code that a card would run otherwise."""
+        """Dry-run on ``meta``. With ``defers``, stop where a card would run different code."""
         question = protocol.Simulate(_subject(workload, target), defers)
         return self._result(question, workload, target)
 

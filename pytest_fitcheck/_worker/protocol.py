@@ -43,7 +43,7 @@ class Simulate(_Question, frozen=True):
     """Dry-run on meta tensors."""
 
     defers: bool
-    """Stop at code that a card would run otherwise, since a better engine can take it."""
+    """Stop where a card would run different code, since a better engine can take it."""
 
 
 class RunVirtually(_Question, frozen=True):
