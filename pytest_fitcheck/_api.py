@@ -47,6 +47,8 @@ def check(
     ``memory`` caps its capacity.
     """
     _require_workload(workload)
+    if workload.body:
+        raise InvalidInput("body=True dry-runs a test, so it works only in a mark, under pytest")
     if not (isinstance(timeout, int | float) and timeout > 0):
         raise InvalidInput(f"timeout must be a positive number of seconds, not {timeout!r}")
     with _checker(memory, probe, timeout=timeout) as checker:

@@ -18,12 +18,11 @@ from ._core.workload import Workload, changes, format_fields, open_sizes, requir
 from ._decide.batch_search import MAX_BATCH, search_workload
 from ._decide.decide import decide, describe_result
 from ._decide.declared import declared_result, refused_result, with_stated_need
-from ._decide.fallback_search import Limits
+from ._decide.fallback_search import Limits, Probe
 from ._decide.permissions import SAFE, Permissions
 from ._decide.scaling import cards_needed
 from ._decide.search_step import SearchStep
 from ._engines import Engines
-from ._hardware import host
 from ._hardware.machine import Machine
 from ._hardware.support import build_notes, require_support
 from ._scheduling.lease import DeviceLease
@@ -62,7 +61,6 @@ def make_prober(
     return Prober(
         Cache(settings.cache_folder),
         timeout=settings.timeout,
-        free_ram=lambda: host.ram()[1],
         progress=progress,
         worker=worker or host_worker(settings.threads),
         virtual_workers=virtual_workers or VirtualWorkers(),
@@ -107,17 +105,21 @@ class Checker:
         max_batch: int = MAX_BATCH,
         recorded: int | None = None,
         doubt: str | None = None,
+        body: Probe | None = None,
     ) -> Decision:
         """Return the verdict on a workload, healed if that is needed and allowed.
 
         ``max_batch`` bounds the search for ``batch_size="max"``. ``recorded`` is the need that the
         lock file gives. ``doubt`` says why a dry run would run other code than the test will.
+        ``body`` dry-runs the test's own body, in place of the step that the workload describes.
         """
         target = self._target_for(workload, target)
         words = open_sizes(workload)
         try:
             workload, lengths = self.settle_length(workload)
-            probe = functools.partial(self.probe, target=target, recorded=recorded, doubt=doubt)
+            probe = functools.partial(
+                self.probe, target=target, recorded=recorded, doubt=doubt, body=body
+            )
             searched: list[SearchStep] = []
             if lengths.outcome is not Outcome.OK:
                 probe = functools.partial(_always, lengths)
@@ -125,7 +127,7 @@ class Checker:
                 sizes = range(1, (max_batch if lengths.outcome is Outcome.OK else 1) + 1)
                 size, searched = self.search_batch(workload, target, sizes)
                 workload = workload.replace(batch_size=size or 1)
-            attempt = functools.partial(self.probe, target=target)
+            attempt = functools.partial(self.probe, target=target, body=body)
             unsafe = functools.cache(functools.partial(self._unsafe_changes, workload, target))
             decision = decide(
                 workload,
@@ -133,12 +135,13 @@ class Checker:
                 probe,
                 permissions=dataclasses.replace(permissions, unsafe=unsafe),
                 limits=self.settings.limits,
-                explore=functools.partial(attempt, how=self._for_advice),
+                # A body has side effects, so it is not run for advice alone.
+                explore=None if body else functools.partial(attempt, how=self._for_advice),
                 fallback=functools.partial(attempt, heals=True),
             )
         finally:
             self.lease.release()
-        if decision.verdict is Verdict.TOO_BIG and workload.parallel:
+        if decision.verdict is Verdict.TOO_BIG and workload.parallel and not body:
             advice = cards_needed(workload, target, self.probe, self.settings.limits)
             decision = dataclasses.replace(decision, reason=f"{decision.reason}; {advice}")
         if not words:
@@ -202,13 +205,14 @@ class Checker:
         *,
         heals: bool = False,
         doubt: str | None = None,
+        body: Probe | None = None,
     ) -> Result:
         """Return the result of one attempt: a refusal, a stated need, or a dry run.
 
         ``how`` overrides the probe setting. ``heals`` says that a test will run with this workload
         if it passes, so a better engine has to confirm it.
         """
-        result = self._attempt(workload, target, how, recorded, heals, doubt)
+        result = self._attempt(workload, target, how, recorded, heals, doubt, body)
         if _LOG.isEnabledFor(logging.DEBUG):
             fields = format_fields(
                 changes(Workload(), workload) | {"model": workload.describe()["model"]}
@@ -225,6 +229,7 @@ class Checker:
         recorded: int | None,
         heals: bool,
         doubt: str | None,
+        body: Probe | None,
     ) -> Result:
         try:
             require_trainable(workload)
@@ -232,12 +237,15 @@ class Checker:
                 raise InvalidInput(f"dataset {workload.dataset} is not a file")
             require_support(workload, target, self.machine.optional_versions)
             declared = declared_result(workload, target, recorded)
-            if workload.model is None or declared.outcome is Outcome.OOM:
+            if (workload.model is None and not body) or declared.outcome is Outcome.OOM:
                 return declared
             if doubt:
                 return Result(outcome=Outcome.UNKNOWN, source=DECLARED, message=doubt)
             budget = 0 if heals else self.settings.limits.budget(target.capacity_bytes)
-            result = self.engines.dry_run(workload, target, how or self.settings.probe, budget)
+            if body:
+                result = self._with_profile(body(workload), workload, target)
+            else:
+                result = self.engines.dry_run(workload, target, how or self.settings.probe, budget)
         except (InvalidInput, Unsupported) as error:
             return refused_result(error)
         notes = (*result.notes, *build_notes(target))
@@ -245,7 +253,16 @@ class Checker:
             dataclasses.replace(result, notes=notes), workload, target, recorded
         )
 
+    def _with_profile(self, result: Result, workload: Workload, target: Target) -> Result:
+        """Add the profile of the mark's model, which healing needs, to a body's overflow."""
+        if result.outcome is not Outcome.OOM or workload.model is None:
+            return result
+        profile = self.prober.profile_model(workload, target)
+        return dataclasses.replace(result, model=profile.model, defaults=profile.defaults)
+
     def _unsafe_changes(self, workload: Workload, target: Target) -> Mapping[str, str]:
+        if workload.model is None:
+            return dict.fromkeys(SAFE, "the mark names no model")
         result = self.prober.check_safety(workload, target)
         if result.outcome is Outcome.OK:
             return result.unsafe

@@ -31,7 +31,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "fits(model=None, **fields): what the test asks of the hardware. Under --fitcheck it is "
         "dry-run first, and healed or skipped if it cannot run.",
     )
-    if options.is_on(config):
+    if options.is_on(config) and not config.pluginmanager.has_plugin(options.BODY_CHILD):
         from ._plugin.activation import activate
 
         activate(config)

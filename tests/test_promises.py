@@ -41,7 +41,7 @@ RECORDS = {
     "Workload": "model task mode precision compute_dtype double_quant batch_size grad_accum "
     "seq_len new_tokens lora lora_targets optimizer gradient_checkpointing attention "
     "probe_weights dataset text_field inputs step device memory gpus exclusive compile parallel "
-    "tp_size loss_parallel heal",
+    "tp_size loss_parallel heal body",
 }
 ERRORS = ("DoesNotFit", "InvalidInput", "Undecidable", "Unsupported")
 

@@ -276,4 +276,5 @@ PARSERS: dict[str, Parser] = {
     "tp_size": require_count,
     "loss_parallel": _flag,
     "heal": _heal,
+    "body": _flag,
 }

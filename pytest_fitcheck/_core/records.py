@@ -19,6 +19,7 @@ class WorkloadRecord(TypedDict):
     seq_len: int | str | None
     lora: bool | int | Mapping[str, object]
     gradient_checkpointing: bool
+    body: bool
 
 
 class NeedRecord(TypedDict):

@@ -53,6 +53,7 @@ class Workload:
     tp_size: int | None = None
     loss_parallel: bool = False
     heal: bool | str | Sequence[str] | None = None
+    body: bool = False
 
     def __post_init__(self) -> None:
         self._set_fields(dict(vars(self)))

@@ -36,7 +36,7 @@ def decide(
 
     ``probe`` dry-runs the request, and ``fallback`` the allowed fallbacks. ``explore`` dry-runs
     fallbacks that are not allowed; they are only advice in the reason, so it may be cheaper.
-    Both default to ``probe``.
+    Both default to ``probe``, but a body gets no advice.
     """
     budget = limits.budget(target.capacity_bytes)
     first = make_step(workload, Strategy.REQUESTED, probe(workload), budget)
@@ -60,7 +60,7 @@ def decide(
         if unanswered:
             tried = format_fields(changes(workload, unanswered.workload))
             reason += f"; no answer for {tried}: {unanswered.result.message}"
-        else:
+        elif explore or not workload.body:
             reason += _advise_fallback(first, target, explore or probe, permissions, limits)
 
     if final.result.nonfinite:
@@ -101,7 +101,7 @@ def describe_result(result: Result, target: Target) -> str:
     """Return what a dry run found: its need against the capacity, or else its message."""
     if result.memory is None or result.outcome not in (Outcome.OK, Outcome.OOM):
         return result.message
-    sizes = _need_and_capacity(result.memory, target)
+    sizes = "; ".join(filter(None, [_need_and_capacity(result.memory, target), result.message]))
     if _origin(result.memory) != _origin(result) and result.outcome is Outcome.OOM:
         return f"ran out of memory ({_origin(result)}): {sizes}"
     return sizes

@@ -12,15 +12,16 @@ from .._core.errors import InvalidInput
 from .._engines import require_virtual_gpu
 from .._hardware.machine import Machine
 from .._scheduling.lease import DeviceLease
+from .bodies.marked import MarkedBodies
 from .hooks.busy_cards import BusyCardHooks
 from .hooks.current_card import CurrentCardHooks
 from .hooks.failure_cleanup import FailureCleanupHooks
-from .hooks.fit_check import FitCheckHooks
+from .hooks.fit_check import BeforeSkipMarksHooks, FitCheckHooks
 from .hooks.metering import MeteringHooks
 from .hooks.neighbours import LastFailedHooks, TimeoutHooks
 from .hooks.reporting import ReportingHooks
 from .hooks.requirement import RequirementHooks
-from .hooks.xdist import ControllerHooks, WorkerHooks, host_folder
+from .hooks.xdist import ControllerHooks, WorkerHooks, host_folder, switch_off_xdist
 from .lazy_meter import LazyMemoryMeter
 from .progress import ProgressLine
 from .settings import Settings, read_settings
@@ -50,7 +51,7 @@ def activate(config: pytest.Config) -> None:
     checker = Checker(options, machine, prober, DeviceLease(prober, queue))
     meter = LazyMemoryMeter(lambda: machine.hardware.device)
     config.add_cleanup(meter.stop)
-    if options.probe == "virtual":
+    if options.probe == "virtual" or settings.body:
         _require_virtual_gpu(settings, machine)
 
     # pytest calls the last of these first, so a test is set up from the bottom of the list.
@@ -59,7 +60,14 @@ def activate(config: pytest.Config) -> None:
         from .hooks.scheduling import SchedulingHooks
 
         hooks.append(SchedulingHooks(settings, machine, queue, meter))
-    hooks.append(FitCheckHooks(settings, checker))
+    fit_check = FitCheckHooks(settings, checker, MarkedBodies(config, checker, progress))
+    hooks.append(fit_check)
+    if settings.body and not config.option.collectonly:
+        from .bodies.plan import BodyPlanHooks
+
+        hooks.append(BodyPlanHooks(settings, machine, progress, switch_off_xdist(config) or 1))
+    elif settings.plan:
+        hooks.append(BeforeSkipMarksHooks(fit_check))
     hooks.append(FailureCleanupHooks(queue.holders if queue else list))
     if settings.require:
         hooks.append(RequirementHooks(settings.require, machine))
@@ -83,4 +91,5 @@ def _require_virtual_gpu(settings: Settings, machine: Machine) -> None:
     try:
         require_virtual_gpu(targets or [machine.local_target()])
     except InvalidInput as error:
-        raise pytest.UsageError(f"--fitcheck-probe: {error}") from None
+        option = "--fitcheck-body" if settings.body else "--fitcheck-probe"
+        raise pytest.UsageError(f"{option}: {error}") from None

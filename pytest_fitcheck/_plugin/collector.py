@@ -68,6 +68,7 @@ class Collector:
             workers=dict(sorted(self.workers.items())),
             capacity_bytes=local.capacity_bytes,
             context_bytes=local.device.context_bytes,
+            leak_source=SIMULATED if settings.plan else metered_source(),
         )
         found: dict[str, list[str]] = defaultdict(list)
         for test in self._tests.values():
@@ -160,7 +161,9 @@ class Collector:
         for case in test.record.get("cases", ()) if self._settings.plan else ():
             # The request's own peak, since healing would hide its growth.
             first = next((a for a in case["attempts"] if a["strategy"] == Strategy.REQUESTED), None)
-            if first and first["source"] == SIMULATED and (size := first["peak_allocated_bytes"]):
+            if not first or first["source"] != SIMULATED or first["required_is_lower_bound"]:
+                continue
+            if (size := first["peak_allocated_bytes"]) is not None:
                 card = case["device_kind"]
                 peaks[SIMULATED, card] = size
                 before = self._settings.recorded.peak(test.nodeid, card, SIMULATED)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import pytest
 
@@ -14,10 +14,13 @@ from .._core.decision import SKIPS, Decision, Verdict
 from .._core.device import Device, Target
 from .._core.errors import InvalidInput
 from .._core.fields import HEALABLE
+from .._core.records import DecisionRecord
 from .._core.result import DECLARED
 from .._core.workload import Workload, open_sizes
 from .._decide.batch_search import MAX_BATCH
 from .._decide.permissions import Permissions
+from .._hardware.machine import Machine
+from .bodies.marked import MarkedBodies
 from .late_patches import changed_by_setup
 from .marker import ParsedMarks, read_marks, wide_fields
 from .settings import Settings
@@ -47,7 +50,9 @@ class ItemDecision:
         return self.marks.workload.replace(**{**self.sizes, **self.changes})
 
 
-def decide_item(item: pytest.Item, settings: Settings, checker: Checker) -> ItemDecision | None:
+def decide_item(
+    item: pytest.Item, settings: Settings, checker: Checker, bodies: MarkedBodies
+) -> ItemDecision | None:
     """Decide for a test on each target, and on this machine if it is to run.
 
     Return ``None`` for an unmarked test.
@@ -57,20 +62,26 @@ def decide_item(item: pytest.Item, settings: Settings, checker: Checker) -> Item
     try:
         marks = read_marks(item)
     except InvalidInput as error:
-        cases = [_mistake(error, target.label) for target in targets or [machine.local_target()]]
+        cases = [
+            undecided_case(Verdict.INVALID, str(error), target.label)
+            for target in targets or [machine.local_target()]
+        ]
         return ItemDecision(ParsedMarks(Workload(), {}), cases, cases[0])
     if marks is None:
         return None
-    workload, permissions = marks.workload, _permissions(item, marks, settings.heal)
+    workload, permissions = marks.workload, permissions_of(item, marks, settings.heal)
 
-    def recorded(target: Target) -> int | None:
-        """Return the recorded need, except while recording: an old figure must not skip a test."""
-        if settings.record and not settings.plan:
-            return None
-        return settings.recorded.need(item.nodeid, machine.kind_of(target.device), target.device)
+    doubt = None if workload.body else changed_by_setup(item, workload)
 
-    decide = functools.partial(checker.decide, doubt=changed_by_setup(item, workload))
-    cases = [decide(workload, t, permissions, recorded=recorded(t)) for t in targets]
+    def decide(asked: Workload, target: Target, max_batch: int = MAX_BATCH) -> Decision:
+        recorded = recorded_need(item, settings, machine, target)
+        if asked.body:
+            return bodies.decide(item.nodeid, workload, asked, target, recorded)
+        return checker.decide(
+            asked, target, permissions, max_batch=max_batch, recorded=recorded, doubt=doubt
+        )
+
+    cases = [decide(workload, target) for target in targets]
     deciding = min(cases, key=_severity, default=None)
     if cases and settings.plan:  # a plan judges a test by its best card
         best = min(cases, key=lambda c: (BEST_FIRST.index(c.verdict), c.capacity_bytes or 0))
@@ -83,9 +94,7 @@ def decide_item(item: pytest.Item, settings: Settings, checker: Checker) -> Item
     changes = deciding.changes if deciding else {}
     words = open_sizes(workload)
     largest = min((case.effective.batch_size for case in cases), default=MAX_BATCH)
-    here = decide(
-        workload.replace(**changes), local, permissions, max_batch=largest, recorded=recorded(local)
-    )
+    here = decide(workload.replace(**changes), local, largest)
     if deciding is None or here.nonfinite or here.verdict not in (Verdict.FITS, Verdict.UNKNOWN):
         cases += [] if here.target in settings.targets else [here]
         deciding = here
@@ -99,7 +108,7 @@ def _severity(case: Decision) -> tuple[int, int]:
     return _WORST_FIRST.index(case.verdict), case.capacity_bytes or 0
 
 
-def _permissions(item: pytest.Item, marks: ParsedMarks, default: str) -> Permissions:
+def permissions_of(item: pytest.Item, marks: ParsedMarks, default: str) -> Permissions:
     """Return what healing may change: what the mark allows, of what can reach the test."""
     heal = marks.workload.heal
     takes_fit = "fit" in getattr(item, "fixturenames", ())
@@ -121,12 +130,38 @@ def _expects_failure(item: pytest.Item) -> bool:
     return any(getattr(owner, "__unittest_expecting_failure__", False) for owner in owners)
 
 
-def _mistake(error: InvalidInput, target: str) -> Decision:
+def recorded_need(
+    item: pytest.Item, settings: Settings, machine: Machine, target: Target
+) -> int | None:
+    """Return the lock file's need, except while recording: an old figure must not skip a test."""
+    if settings.record and not settings.plan:
+        return None
+    return settings.recorded.need(item.nodeid, machine.kind_of(target.device), target.device)
+
+
+def undecided_case(
+    verdict: Verdict,
+    reason: str,
+    target: str,
+    workload: Workload | None = None,
+    capacity: int | None = None,
+) -> Decision:
+    """Return a case that rests on no dry run, such as that of a mistake in a mark."""
     return Decision(
         target=target,
-        verdict=Verdict.INVALID,
-        reason=str(error),
+        verdict=verdict,
+        reason=reason,
         source=DECLARED,
-        requested=Workload(),
-        effective=Workload(),
+        requested=workload or Workload(),
+        effective=workload or Workload(),
+        capacity_bytes=capacity,
     )
+
+
+def describe_case(case: Decision, marks: ParsedMarks, device_kind: str) -> DecisionRecord:
+    """Return a case as plain data, for the test's report."""
+    record = cast("DecisionRecord", case.describe())
+    record["device_kind"] = device_kind
+    record["bindings"] = dict(marks.bindings)
+    record["notes"] += [note for note in marks.notes if note not in record["notes"]]
+    return record

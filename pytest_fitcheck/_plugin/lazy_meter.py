@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from .._core.after_import import when_torch_is_imported
 from .._core.device import Device
 from .._core.errors import Unsupported
-from .after_import import when_torch_is_imported
 
 if TYPE_CHECKING:
     from .._tracing.meters import Meter

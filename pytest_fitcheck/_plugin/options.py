@@ -7,10 +7,17 @@ import sys
 
 import pytest
 
+BODY_CHILD = "fitcheck-bodies"
+"""The plugin of the process that dry-runs bodies. Beside it, the usual hooks stay off."""
+
 # Each option's name, the placeholder of its value (None for a switch), and its help.
 OPTIONS: dict[str, tuple[str | None, str]] = {
     "fitcheck": (None, "dry-run tests marked 'fits', and heal or skip those that cannot run"),
     "fitcheck_plan": (None, "decide and report, but run no fixture and no test"),
+    "fitcheck_body": (
+        None,
+        "plan by dry-running each test's own body on the targets' virtual cards",
+    ),
     "fitcheck_target": ("CARDS", "decide for these cards, such as t4,a100-80gb or 2xt4"),
     "fitcheck_memory": ("SIZE", "cap the device's capacity, as in 2GiB"),
     "fitcheck_probe": ("HOW", "simulate, virtual, real, or auto (default): simulate, then confirm"),

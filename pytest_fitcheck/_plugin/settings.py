@@ -27,6 +27,7 @@ class Settings:
 
     checker: CheckerSettings
     plan: bool
+    body: bool
     targets: tuple[str, ...]
     heal: str
     json_path: Path | None
@@ -65,6 +66,12 @@ def read_settings(config: pytest.Config) -> Settings:
     )
     plan, record = read("fitcheck_plan", bool, False), read("fitcheck_record", bool, False)
     targets: tuple[str, ...] = read("fitcheck_target", lambda text: _targets(text, cards), ())
+    body = read("fitcheck_body", bool, False)
+    plan |= body
+    if body and (not targets or "cpu" in targets):
+        raise pytest.UsageError(
+            "--fitcheck-body needs NVIDIA cards to plan for, as in --fitcheck-target=t4,a100-80gb"
+        )
     if read.flagged("fitcheck_matrix") and not (plan and targets):
         raise pytest.UsageError("--fitcheck-matrix needs --fitcheck-plan and --fitcheck-target")
     lock_path = read.path("fitcheck_lock") or config.rootpath / "fitcheck.lock"
@@ -78,6 +85,7 @@ def read_settings(config: pytest.Config) -> Settings:
     return Settings(
         checker=checker,
         plan=plan,
+        body=body,
         targets=targets,
         heal=read("fitcheck_heal", _heal, "safe"),
         json_path=read.output("fitcheck_json"),

@@ -10,7 +10,7 @@ from .._ci.fleet import Lanes
 from .._ci.lockfile import Peaks
 from .._core.decision import Verdict
 from .._core.records import Case, HardwareRecord, Watched
-from .._core.result import MEASURED, SIMULATED, metered_source
+from .._core.result import MEASURED, SIMULATED
 from .._core.units import format_size
 
 _MANY_WORKERS = 64
@@ -37,6 +37,7 @@ class Run:
     """For each test, how its memory differs from what was recorded or declared."""
     leaks: dict[str, int] = field(default_factory=dict)
     """The bytes that each test or fixture left allocated."""
+    leak_source: str = MEASURED
     watch: dict[str, Watched] = field(default_factory=dict)
     """What each test's layer hooks found."""
     remarks: list[str] = field(default_factory=list)
@@ -63,13 +64,20 @@ class Run:
         return f"{count(len(self.cases), 'case')}: {parts}"
 
     def findings(self) -> Iterator[str]:
-        """Yield a sentence for each test that no card can run, each drift and each leak."""
-        for test in self.lanes.unplaced if self.lanes else ():
-            yield f"no card can run {test}"
+        """Yield a sentence for each drift, each test that no card can run, and each leak."""
         for test, changes in self.drift.items():
             yield from (f"drift: {test}: {change}" for change in changes)
+        unplaced = self.lanes.unplaced if self.lanes else ()
+        others = {
+            case["nodeid"]
+            for case in self.cases
+            if case["verdict"] != Verdict.UNSUPPORTED or not case["requested"]["body"]
+        }
+        yield from (f"no card can run {test}" for test in unplaced if test in others)
+        if skipping := sum(test not in others for test in unplaced):
+            yield f"{count(skipping, 'test')} would be skipped on every card, as unsupported"
         for owner, size in self.leaks.items():
-            yield f"left behind: {owner} keeps {format_size(size)} ({metered_source()})"
+            yield f"left behind: {owner} keeps {format_size(size)} ({self.leak_source})"
 
     def background(self) -> Iterator[str]:
         """Yield the remarks, then sentences on lanes, workers and recorded peaks."""

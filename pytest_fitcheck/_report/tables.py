@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 
-from .._ci.fleet import card_for
+from .._ci.fleet import best_verdict, card_for
 from .._core.decision import Strategy, Verdict
 from .._core.records import AttemptRecord, Case, NeedRecord, WorkloadRecord
 from .._core.result import SIMULATED, VIRTUAL
@@ -12,6 +13,7 @@ from .._core.units import format_size
 from .run import Run
 
 _DEFAULT_LORA_RANK = 8
+_MOST_URGENT_FIRST = ("invalid", "too_big", "unknown", "healed", "unsupported")
 
 
 def needs_details(case: Case) -> bool:
@@ -20,14 +22,38 @@ def needs_details(case: Case) -> bool:
     return bool(case["verdict"] != Verdict.FITS or tight or case["warnings"] or case["nonfinite"])
 
 
+def needing_action(run: Run) -> list[str]:
+    """Return the tests that do not simply fit, the most urgent first.
+
+    In a plan, a test that fits one of the cards needs no action: it goes to that card's lane.
+    """
+    urgency = {}
+    for test, cases in run.by_test().items():
+        verdicts = [case["verdict"] for case in cases.values()]
+        counted = [best_verdict(verdicts)] if run.cards else verdicts
+        if ranks := [_MOST_URGENT_FIRST.index(v) for v in counted if v != Verdict.FITS]:
+            urgency[test] = min(ranks)
+    return sorted(urgency, key=urgency.__getitem__)
+
+
+def count_rows(run: Run) -> list[list[str]]:
+    """Return a header, then a row for each of a plan's cards, with its cases by verdict."""
+    tally = Counter((case["target"], case["verdict"]) for case in run.cases)
+    verdicts = [str(v) for v in Verdict if any(tally[card, v] for card in run.cards)]
+    rows = [[card, *(str(tally[card, verdict]) for verdict in verdicts)] for card in run.cards]
+    return [["card", *verdicts], *rows]
+
+
 def matrix_rows(run: Run, *, needs: bool) -> list[list[str]]:
     """Return a header, then a row for each test with its verdict on each target.
 
     ``needs`` adds each case's memory, and says if the test failed. A plan for several cards gets
-    a last column with the smallest card that can run the test.
+    a last column with the smallest card that can run the test. Without ``needs``, a plan of bodies
+    has one column for the need on that card.
     """
     targets, several_cards = run.targets(), len(run.cards) > 1
-    head = ["case", *targets]
+    one_need = not needs and any(case["requested"]["body"] for case in run.cases)
+    head = ["case", *(["need"] if one_need else []), *targets]
     if several_cards:
         head.append("smallest")
     rows = [head]
@@ -36,9 +62,12 @@ def matrix_rows(run: Run, *, needs: bool) -> list[list[str]]:
         outcome = next(iter(cases.values()))["outcome"]
         if outcome in ("failed", "error") and needs:
             cells = [f"{cell}; the test FAILED" for cell in cells]
+        card = card_for({target: case["verdict"] for target, case in cases.items()}, run.cards)
+        if one_need:
+            largest = max(cases.values(), key=lambda case: case["required_bytes"] or 0)
+            cells.insert(0, format_need(cases[card] if card else largest))
         if several_cards:
-            verdicts = {target: case["verdict"] for target, case in cases.items()}
-            cells.append(card_for(verdicts, run.cards) or "none")
+            cells.append(card or "none")
         rows.append([test, *cells])
     return rows
 

@@ -12,13 +12,22 @@ from .._core.records import Case, Watched
 from .._core.units import format_size
 from .._core.workload import format_fields
 from .run import Run, count
-from .tables import attempt_rows, format_need, format_source, matrix_rows, needs_details, printable
+from .tables import (
+    attempt_rows,
+    count_rows,
+    format_need,
+    format_source,
+    matrix_rows,
+    needing_action,
+    needs_details,
+    printable,
+)
 from .watching import watch_lines_with_levels
 
 Line = tuple[str, str | None]
 """A line's text, and the name of its colour or style in pytest's terminal writer."""
 
-_MAX_ROWS, _MAX_DETAILS, _MAX_NAMES = 40, 20, 3
+_MAX_ROWS, _MAX_DETAILS, _MAX_PLAN_DETAILS, _MAX_NAMES = 40, 20, 6, 3
 _VERDICT_COLOURS: dict[str, str] = {
     Verdict.HEALED: "cyan",
     Verdict.TOO_BIG: "yellow",
@@ -59,49 +68,57 @@ def header(hardware: Hardware, targets: Sequence[Target], probe: str, cap: int |
 def summary(run: Run, width: int, *, everything: bool) -> Iterator[Line]:
     """Yield a table of cases, the details of each that did not simply fit, and the totals.
 
-    Unless ``everything`` is set, a long table leaves out tests that fit, and each part is cut to a
-    fixed length.
+    Unless ``everything`` is set, a long run gets counts for each card and only the tests that need
+    action, and each part is cut to a fixed length.
     """
     tests = run.by_test()
-    cases = [case for by_target in tests.values() for case in by_target.values()]
+    is_long = len(tests) > _MAX_ROWS
+    most_rows, most_details = (None, None) if everything else (_MAX_ROWS, _MAX_DETAILS)
     listed = list(tests)
-    if len(listed) > _MAX_ROWS and not everything:
-        not_fitting = (
-            t for t in tests if any(c["verdict"] != Verdict.FITS for c in tests[t].values())
-        )
-        listed = list(not_fitting)[:_MAX_ROWS]
+    if is_long and run.cards:
+        yield from ((line, None) for line in (*_aligned(count_rows(run)), ""))
+        most_rows, most_details = (None, None) if everything else (_MAX_DETAILS, _MAX_PLAN_DETAILS)
+    if is_long and not everything:
+        listed = needing_action(run)[:most_rows]
+    chosen = set(listed)
+    shown = {test: cases for test, cases in tests.items() if test in chosen}
     if len(run.cards) > 1:
         head, *rows = matrix_rows(run, needs=False)
-        rows = [row for row in rows if len(listed) == len(tests) or row[0] in listed]
+        rows = [row for row in rows if row[0] in shown]
         yield from _table([head, *rows], [None] * len(rows), width)
     else:
-        yield from _case_table([case for test in listed for case in tests[test].values()], width)
+        yield from _case_table([case for cases in shown.values() for case in cases.values()], width)
     if len(listed) < len(tests):
         yield f"{count(len(tests) - len(listed), 'case')} not listed; -v lists all", None
 
-    # Cases whose details would read the same are shown once, under all their names.
-    groups: dict[tuple[str, ...], list[Case]] = {}
-    for case in cases:
-        if needs_details(case):
-            key = case["verdict"], case["reason"], str(case["warnings"]), str(_fallback_rows(case))
-            groups.setdefault(key, []).append(case)
-    ordered = sorted(groups.values(), key=lambda group: group[0]["verdict"] == Verdict.FITS)
-    for group in ordered if everything else ordered[:_MAX_DETAILS]:
+    groups = _detail_groups(tests, first=listed)
+    for group in groups[:most_details]:
         yield from _details(group, width, everything)
     yield "", None
-    if len(groups) > _MAX_DETAILS and not everything:
-        hidden = count(len(groups) - _MAX_DETAILS, "reason")
-        yield f"{hidden} not shown; -v shows all", None
-    notes = Counter(note for case in cases for note in case["notes"])
-    for note, number in notes.most_common(None if everything else _MAX_DETAILS):
+    if hidden := len(groups) - len(groups[:most_details]):
+        yield f"{count(hidden, 'reason')} not shown; -v shows all", None
+    notes = Counter(note for cases in tests.values() for c in cases.values() for note in c["notes"])
+    for note, number in notes.most_common(most_details):
         yield from _wrapped(f"note ({count(number, 'case')}): {note}", width, "")
     findings = list(run.findings())
-    for finding in findings if everything else findings[:_MAX_ROWS]:
+    for finding in findings[:most_rows]:
         yield from _wrapped(finding, width, "", "yellow")
-    if len(findings) > _MAX_ROWS and not everything:
-        yield f"{len(findings) - _MAX_ROWS} more such lines; -v shows all", None
+    if hidden := len(findings) - len(findings[:most_rows]):
+        yield f"{hidden} more such lines; -v shows all", None
     for sentence in (*run.background(), run.totals()):
         yield from _wrapped(sentence, width, "")
+
+
+def _detail_groups(
+    tests: Mapping[str, Mapping[str, Case]], first: Sequence[str]
+) -> list[list[Case]]:
+    """Return the cases that need details, grouped where those would read the same."""
+    groups: dict[tuple[str, ...], list[Case]] = {}
+    for test in dict.fromkeys([*first, *tests]):
+        for case in filter(needs_details, tests[test].values()):
+            key = case["verdict"], case["reason"], str(case["warnings"]), str(_fallback_rows(case))
+            groups.setdefault(key, []).append(case)
+    return sorted(groups.values(), key=lambda group: group[0]["verdict"] == Verdict.FITS)
 
 
 def watch_summary(tests: Mapping[str, Watched], width: int, *, everything: bool) -> Iterator[Line]:
@@ -148,6 +165,8 @@ def _table(
     rows: Sequence[Sequence[str]], colours: Sequence[str | None], width: int
 ) -> Iterator[Line]:
     """Yield a table whose first column holds node ids, grouped by file and never cut short."""
+    if not colours:
+        return
     head, *figures = _aligned([row[1:] for row in rows])
     title, *tests = (row[0] for row in rows)
     names = ["  " + printable(test.partition("::")[2] or test) for test in tests]
@@ -193,7 +212,8 @@ def _details(group: Sequence[Case], width: int, everything: bool) -> Iterator[Li
 
 
 def _fallback_rows(case: Case) -> list[list[str]]:
-    if case["verdict"] in (Verdict.HEALED, *SKIPS) and case["requested"]["model"]:
+    has_settings = case["requested"]["model"] or len(case["attempts"]) > 1
+    if case["verdict"] in (Verdict.HEALED, *SKIPS) and has_settings:
         return attempt_rows(case)
     return []
 

@@ -2,9 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
+
+# Tests may patch the public functions. A CPU build lacks these, and never calls them.
+_STATS = getattr(torch._C, "_cuda_memoryStats", torch.cuda.memory_stats_as_nested_dict)
+_RESET_PEAKS = getattr(torch._C, "_cuda_resetPeakMemoryStats", torch.cuda.reset_peak_memory_stats)
+
+
+class AllocatorCounters(NamedTuple):
+    """Made by ``allocator_counters``. The first and the last count since CUDA started."""
+
+    allocations: int
+    allocated: int
+    peak_allocated: int
+    peak_reserved: int
+    peak_split: int
+    """The free parts of the segments that were in use."""
+    refusals: int
 
 
 def record_allocations(backend: ModuleType, limit: int | None) -> bool:
@@ -24,10 +42,32 @@ def record_allocations(backend: ModuleType, limit: int | None) -> bool:
     return True
 
 
-def allocator_events(backend: ModuleType) -> list[tuple[str, int, int, int]]:
-    """Return the action, the address, the size and the stream of each event in the history."""
-    events = backend.memory._snapshot()["device_traces"][backend.current_device()]
-    return [(each["action"], each.get("addr", 0), each["size"], each["stream"]) for each in events]
+def allocator_histories(backend: ModuleType) -> list[list[tuple[str, int, int, int]]]:
+    """Return the action, address, size and stream of each event in each card's history."""
+    return [
+        [(each["action"], each.get("addr", 0), each["size"], each["stream"]) for each in events]
+        for events in backend.memory._snapshot()["device_traces"]
+    ]
+
+
+def allocator_counters(index: int, *, reset: bool = False) -> AllocatorCounters:
+    """Return a CUDA card's counters, after a ``reset`` of its peaks. It gets no context by this."""
+    if reset:
+        _RESET_PEAKS(index)
+    stats = _STATS(index)
+    return AllocatorCounters(
+        allocations=stats["allocation"]["all"]["allocated"],
+        allocated=stats["allocated_bytes"]["all"]["current"],
+        peak_allocated=stats["allocated_bytes"]["all"]["peak"],
+        peak_reserved=stats["reserved_bytes"]["all"]["peak"],
+        peak_split=stats["inactive_split_bytes"]["all"]["peak"],
+        refusals=stats["num_ooms"],
+    )
+
+
+def on_out_of_memory(callback: Callable[[], None]) -> None:
+    """Call back each time that the CUDA allocator is about to raise its error."""
+    vars(torch._C)["_cuda_attach_out_of_memory_observer"](lambda *sizes: callback())
 
 
 def allocations_so_far(backend: ModuleType) -> int:

@@ -1,4 +1,4 @@
-"""Private interfaces for running Python around torch's CUDA kernels, on the virtual GPU."""
+"""Private interfaces for running Python around torch's kernels, on the virtual GPU."""
 
 from __future__ import annotations
 
@@ -21,18 +21,20 @@ Kernel = Callable[..., object]
 
 INDUCTOR_ALLOCATOR = (_C._dynamo.guards, "_empty_strided_cuda")
 """The owner and name of the function through which compiled code allocates, undispatched."""
+MODULE_MOVER = "_apply"
+"""The method of ``nn.Module`` in which ``to``, ``cuda`` and ``half`` end."""
 without_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = (
     _C.DisableTorchFunction
 )
 
 
-def cuda_operators() -> list[Operator]:
-    """Return the operators that launch CUDA kernels.
+def operators_for(key: str) -> list[Operator]:
+    """Return the operators that have a kernel for ``"CUDA"`` or for ``"CPU"``.
 
-    ``copy_`` is among them, though it launches them from a kernel that all backends share.
+    ``copy_`` is among them, though all backends share its kernel.
     """
     found = []
-    for name in dict.fromkeys([*_C._dispatch_get_registrations_for_dispatch_key("CUDA"), _COPY]):
+    for name in dict.fromkeys([*_C._dispatch_get_registrations_for_dispatch_key(key), _COPY]):
         namespace, _, rest = name.partition("::")
         packet, _, overload = rest.partition(".")
         with contextlib.suppress(AttributeError):  # it has a kernel, but no schema yet
@@ -42,13 +44,13 @@ def cuda_operators() -> list[Operator]:
     return found
 
 
-def override_cuda_kernel(operator: Operator, wrap: Callable[[Kernel], Kernel]) -> None:
-    """Replace an operator's CUDA kernel with ``wrap(kernel)``, for the life of the process."""
-    kernel = wrap(torch.library.get_kernel(operator, "CUDA").call_boxed)
+def override_kernel(operator: Operator, key: str, wrap: Callable[[Kernel], Kernel]) -> None:
+    """Replace an operator's kernel for a backend with ``wrap(kernel)``, for the process's life."""
+    kernel = wrap(torch.library.get_kernel(operator, key).call_boxed)
     library = _library(operator.namespace)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns of every override
-        library.impl(operator, kernel, "CUDA", with_keyset=True, allow_override=True)
+        library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
 
 
 @functools.cache
@@ -99,3 +101,26 @@ def card_view(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     storage = _C._construct_storage_from_data_pointer(tensor.data_ptr(), device, tensor.nbytes)
     view = torch.empty(0, dtype=tensor.dtype, device=device)
     return view.set_(storage, 0, tensor.shape, tensor.stride())
+
+
+def intercept_checkpoints(
+    writer: Callable[[object], object],
+    reader: Callable[[object], object],
+    before_save: Callable[[object], None],
+) -> None:
+    """Wrap the archives that ``torch.save`` and ``torch.load`` use, for the life of the process.
+
+    ``before_save`` gets the path or the file. A load with ``mmap=True`` uses ``reader`` too.
+    """
+    module = vars(torch.serialization)
+    save, load, open_writer = module["_save"], module["_load"], module["_open_zipfile_writer"]
+
+    def opening(file: object) -> object:
+        before_save(file)
+        return open_writer(file)
+
+    def loading(archive: object, *args: object, **options: object) -> object:
+        return load(reader(archive), *args, **{**options, "overall_storage": None})
+
+    module["_open_zipfile_writer"], module["_load"] = opening, loading
+    module["_save"] = lambda value, archive, *args: save(value, writer(archive), *args)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from unittest import mock
 
@@ -22,6 +22,9 @@ from .attribution import OUTSIDE_MODULES, Attribution
 
 _MAX_EVENTS = 600_000  # each takes about 1 KiB of RAM while the history is read
 
+Doing = tuple[str, str, str]
+"""A phase, the usual category of what is allocated in it, and a module or a line."""
+
 
 class History:
     """Records a card's allocations, and attributes each to a phase, a module and a category.
@@ -33,7 +36,7 @@ class History:
     def __init__(self, backend: ModuleType) -> None:
         self._backend = backend
         self._attribution = Attribution(self._label, self._note_change)
-        self._changes: dict[int, tuple[str, str, str]] = {0: self._attribution.now()}
+        self._changes: dict[int, Doing] = {0: self._attribution.now()}
         self._labels: dict[int, list[tuple[int, str]]] = defaultdict(list)
         self._first: int | None = None
         self._loaded = self._last_step = 0
@@ -70,35 +73,28 @@ class History:
 
     def trace(self) -> Trace | None:
         """Return the run so far, or ``None`` if the allocator's history does not hold it all."""
-        events = [] if self._first is None else compat.allocator_events(self._backend)
+        if self._first is None:
+            return None
+        events = compat.allocator_histories(self._backend)[self._backend.current_device()]
         if not 0 < len(events) < _MAX_EVENTS:
             return None
-        trace = Trace()
-        live: dict[int, Allocation] = {}
-        count, doing = 0, self._changes[0]
-        for action, address, size, stream in events:
-            for labelled, category in self._labels.pop(count, ()):
-                if labelled in live:
-                    live[labelled].category = category
-            if action == "alloc":
+        trace = joined_trace(events, self._changes, self._labels)
+        live: set[Allocation] = set()
+        count = 0
+        for index, event in enumerate(trace.events):
+            if event in live:
+                live.remove(event)
+            elif event.kind != EMPTY_CACHE:
                 if count == self._loaded:
-                    for allocation in live.values():
+                    for allocation in live:
                         allocation.category = WEIGHTS
                 if count == self._last_step:
-                    trace.last_step = len(trace.events)
-                doing = self._changes.get(count, doing)
-                live[address] = Allocation(size, *doing, stream=stream)
-                trace.events.append(live[address])
+                    trace.last_step = index
+                live.add(event)
                 count += 1
-            elif action == "free_completed" and address in live:
-                trace.events.append(live.pop(address))
-            elif action in ("segment_free", "segment_unmap"):
-                trace.events.append(Allocation(0, *doing, EMPTY_CACHE))
-        for allocation in live.values():
-            if count == self._loaded:  # the steps allocated nothing
-                allocation.category = WEIGHTS
+        for allocation in live:
             # What a module allocated and never freed is a library's workspace.
-            elif allocation.category == ACTIVATIONS and allocation.module != OUTSIDE_MODULES:
+            if allocation.category == ACTIVATIONS and allocation.module != OUTSIDE_MODULES:
                 allocation.category = TEMPORARIES
         _name_backward_modules(trace)
         return trace
@@ -123,6 +119,35 @@ class History:
             run(*args, **kwargs)
         finally:
             self._note_change()
+
+
+def joined_trace(
+    events: Sequence[tuple[str, int, int, int]],
+    changes: Mapping[int, Doing],
+    labels: dict[int, list[tuple[int, str]]],
+) -> Trace:
+    """Return the allocator's events as a trace, with a phase, a category and a place for each.
+
+    ``changes`` and ``labels`` are keyed by the number of allocations that had been made. A label
+    gives the category of what then lived at an address.
+    """
+    trace = Trace()
+    live: dict[int, Allocation] = {}
+    count, doing = 0, changes[0]
+    for action, address, size, stream in [*events, ("end", 0, 0, 0)]:
+        for labelled, category in labels.pop(count, ()):
+            if labelled in live:
+                live[labelled].category = category
+        if action == "alloc":
+            doing = changes.get(count, doing)
+            live[address] = Allocation(size, *doing, stream=stream)
+            trace.events.append(live[address])
+            count += 1
+        elif action == "free_completed" and address in live:
+            trace.events.append(live.pop(address))
+        elif action in ("segment_free", "segment_unmap"):
+            trace.events.append(Allocation(0, *doing, EMPTY_CACHE))
+    return trace
 
 
 def _name_backward_modules(trace: Trace) -> None:

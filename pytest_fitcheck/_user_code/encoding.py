@@ -22,7 +22,7 @@ from .reads import MAIN_IN_WORKER, Place, Value, list_reads
 
 _CODE = ("model", "inputs", "step")
 # These choose a target or a fallback. They cannot change what one dry run finds.
-_NOT_SENT = ("heal", "device", "memory", "exclusive")
+_NOT_SENT = ("heal", "device", "memory", "exclusive", "body")
 
 
 class Reference(msgspec.Struct, frozen=True):

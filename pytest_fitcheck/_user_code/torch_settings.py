@@ -28,13 +28,15 @@ def changed_settings() -> dict[str, bool | str]:
     """Return the settings that this process has changed. There are none before torch's import."""
     if not hasattr(sys.modules.get("torch"), "backends"):
         return {}
-    return {name: value for name, value in _current().items() if value != _SETTINGS[name][2]}
+    return {
+        name: value for name, value in current_settings().items() if value != _SETTINGS[name][2]
+    }
 
 
 @contextlib.contextmanager
 def settings_kept() -> Iterator[dict[str, bool | str]]:
     """Yield the current settings, and set them back afterwards."""
-    before = _current()
+    before = current_settings()
     try:
         yield before
     finally:
@@ -43,13 +45,14 @@ def settings_kept() -> Iterator[dict[str, bool | str]]:
 
 def apply_settings(settings: Mapping[str, bool | str]) -> None:
     """Give torch these settings. It has to be imported already."""
-    torch, current = sys.modules["torch"], _current()
+    torch, current = sys.modules["torch"], current_settings()
     for name, value in settings.items():
         if value != current[name]:
             setter = operator.attrgetter(_SETTINGS[name][1])(torch)
             setter(getattr(torch, value) if isinstance(value, str) else value)
 
 
-def _current() -> dict[str, bool | str]:
+def current_settings() -> dict[str, bool | str]:
+    """Return all the settings. torch has to be imported already."""
     values = {n: operator.attrgetter(s[0])(sys.modules["torch"])() for n, s in _SETTINGS.items()}
     return values | {"dtype": str(values["dtype"]).removeprefix("torch.")}

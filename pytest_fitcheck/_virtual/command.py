@@ -13,7 +13,7 @@ from types import FrameType
 
 import psutil
 
-from .._core.device import VIRTUAL_GPU_VARIABLE, Target
+from .._core.device import Target
 from .._core.units import format_size
 from .findings import listed, read_findings
 from .machine import VirtualMachine
@@ -21,23 +21,6 @@ from .machine import VirtualMachine
 _PR_SET_CHILD_SUBREAPER = 36
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 _FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT")
-# Its input closes when this process dies, however it dies. It knows the command's processes by
-# their environment, since they have another parent by then.
-_GUARD = """
-import pathlib, os, shutil, sys
-sys.stdin.read()
-entry, found = os.fsencode(f"{sys.argv[1]}={sys.argv[2]}"), True
-while found:
-    found = False
-    for path in pathlib.Path("/proc").glob("[0-9]*/environ"):
-        try:
-            if entry in path.read_bytes().split(b"\\0"):
-                os.kill(int(path.parent.name), 9)
-                found = True
-        except OSError:
-            pass
-shutil.rmtree(sys.argv[2], ignore_errors=True)
-"""
 
 
 def run_command(command: Sequence[str], target: Target) -> int:
@@ -48,20 +31,12 @@ def run_command(command: Sequence[str], target: Target) -> int:
     with contextlib.closing(VirtualMachine(target.device, target.count)) as machine:
         # Orphans become this process's children, so that none can slip away.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        guard = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _GUARD, VIRTUAL_GPU_VARIABLE, machine.folder],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        with guard:
-            try:
-                status = _run(command, {**os.environ, **machine.environment(os.environ)})
-            finally:
-                _end_children(spared=guard.pid)
-            for line in _summary(machine, target):
-                print(f"fitcheck: {line}", file=sys.stderr)
+        try:
+            status = _run(command, {**os.environ, **machine.environment(os.environ)})
+        finally:
+            _end_children(spared=machine.guard.pid)
+        for line in _summary(machine, target):
+            print(f"fitcheck: {line}", file=sys.stderr)
     return status
 
 

@@ -28,7 +28,7 @@ from .context import VirtualBuildContext
 from .findings import Findings, listed, read_findings
 
 # benchmarks/scripts.py gives these figures.
-_CONTEXT_NOTE = (
+CONTEXT_NOTE = (
     "the need has the catalogue's size of the CUDA context; in published runs, a real card held a "
     "median of 0.2 GiB more beyond torch's counters, and at worst 2.2 GiB"
 )
@@ -64,7 +64,7 @@ def simulate(
         alike = all(run.result == result for run in runs)  # else a guess may be to blame
         return result if alike else dataclasses.replace(result, outcome=Outcome.UNKNOWN)
     notes = [*result.notes, *costlier.findings.notes(), *([NCCL_NOTE] if workload.parallel else [])]
-    notes.append(_CONTEXT_NOTE)
+    notes.append(CONTEXT_NOTE)
     notes += [assumption_note(places)] if places else []
     result = dataclasses.replace(result, notes=tuple(notes))
     overflows = [run.result.outcome is Outcome.OOM or run.ruled_out for run in runs]

@@ -21,10 +21,13 @@ class Findings:
     timed: bool = False
     full: tuple[int, ...] = ()
     """The cards that refused an allocation."""
+    unwritten: tuple[str, ...] = ()
+    """What a body had on the host without its values."""
 
     def notes(self) -> list[str]:
         """Return a sentence on what is lacking, and one on each kind of memory left out."""
         notes = [f"the virtual GPU lacks {listed(self.lacking)}"] if self.lacking else []
+        notes += [f"the dry run had no values for {what}" for what in self.unwritten]
         return notes + [f"the virtual GPU leaves out {memory}" for memory in self.uncounted]
 
 
@@ -37,7 +40,9 @@ def read_findings(folder: Path, start: int = 0) -> Findings:
         return tuple(text for kind, _, text in entries if kind == wanted)
 
     timed, full = bool(texts("timed")), tuple(map(int, texts("full")))
-    return Findings(texts("lacks"), texts("uncounted"), texts("assumed"), timed, full)
+    return Findings(
+        texts("lacks"), texts("uncounted"), texts("assumed"), timed, full, texts("unwritten")
+    )
 
 
 def listed(names: tuple[str, ...]) -> str:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .. import _torch_compat as compat
 from .._tracing.operators import info_of, tensors_in
-from . import host_kernels, runtime, values
+from . import hollow, host_kernels, runtime, values
 from .assumptions import HAS_ASSUMPTION, MAY_ASSERT, assume_result, would_assert
 from .runtime import ASSUMED, UNKNOWN, UNWRITTEN, thread
 
@@ -39,14 +39,14 @@ _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: t
 @functools.cache
 def install() -> None:
     """Wrap every CUDA kernel of ATen. torch calls this as it is imported on virtual cards."""
-    _wrap_kernels([each for each in compat.cuda_operators() if each.namespace == "aten"])
+    _wrap_kernels([each for each in compat.operators_for("CUDA") if each.namespace == "aten"])
     load: Callable[[str], None] = torch.ops.load_library
 
     def load_and_wrap(path: str) -> None:
         """An extension, such as torchvision, often has a CPU kernel for each of its operators."""
-        known = set(compat.cuda_operators())
+        known = set(compat.operators_for("CUDA"))
         load(path)
-        _wrap_kernels([each for each in compat.cuda_operators() if each not in known])
+        _wrap_kernels([each for each in compat.operators_for("CUDA") if each not in known])
 
     vars(torch.ops)["load_library"] = load_and_wrap
     owner, name = compat.INDUCTOR_ALLOCATOR
@@ -57,12 +57,12 @@ def install() -> None:
 
 def _wrap_kernels(operators: list[compat.Operator]) -> None:
     for operator in operators:
-        compat.override_cuda_kernel(operator, functools.partial(_wrap, operator))
+        compat.override_kernel(operator, "CUDA", functools.partial(_wrap, operator))
 
 
 def _wrap(operator: compat.Operator, kernel: Callable[..., object]) -> Callable[..., object]:
     if operator in (torch.ops.aten.pow.Scalar, torch.ops.aten.pow.Scalar_out):
-        kernel = _power_of_number
+        kernel = power_of_number
     follower: _Follower | None = None  # most operators are never called
 
     def run(keys: object, *args: object, **kwargs: object) -> object:
@@ -75,7 +75,7 @@ def _wrap(operator: compat.Operator, kernel: Callable[..., object]) -> Callable[
     return run
 
 
-def _power_of_number(
+def power_of_number(
     keys: object, base: float, exponent: Tensor, out: Tensor | None = None
 ) -> Tensor:
     """``pow_Scalar_out`` in ``Pow.cpp``, whose kind of number on a card cannot reach Python."""
@@ -83,6 +83,19 @@ def _power_of_number(
     return torch.pow(
         torch.scalar_tensor(base, dtype=dtype, device=exponent.device), exponent, out=out
     )
+
+
+def with_tensors(args: _Arguments, positions: Sequence[int]) -> _Arguments:
+    """Wrap the numbers at these positions in tensors. torch had, but they reach Python bare."""
+    for index in positions:
+        number = args[index] if index < len(args) else None
+        if isinstance(number, int | float | complex):
+            with compat.below_autograd():
+                others = tensors_in(args)
+                exact = torch.tensor(number, dtype=_NUMBERS[type(number)], device="cpu")
+                dtype = torch.result_type(others[0], number) if others else exact.dtype
+                args = (*args[:index], exact.to(dtype), *args[index + 1 :])
+    return args
 
 
 class _Follower:
@@ -124,20 +137,9 @@ class _Follower:
         flags = thread.flags
         flags.in_operator += 1
         try:
-            return self._kernel(keys, *self._with_tensors(args), **kwargs)
+            return self._kernel(keys, *with_tensors(args, self._tensor_positions), **kwargs)
         finally:
             flags.in_operator -= 1
-
-    def _with_tensors(self, args: _Arguments) -> _Arguments:
-        """A number that torch had wrapped in a tensor arrives bare, and has to be one again."""
-        for index in self._tensor_positions:
-            number = args[index] if index < len(args) else None
-            if isinstance(number, int | float | complex):
-                with compat.below_autograd():
-                    dtype = torch.result_type(tensors_in(args)[0], number)
-                    exact = torch.tensor(number, dtype=_NUMBERS[type(number)], device="cpu")
-                    args = (*args[:index], exact.to(dtype), *args[index + 1 :])
-        return args
 
     def _allocate(self, keys: object, args: _Arguments, kwargs: _Keywords) -> object:
         return _unwritten(self._kernel(keys, *args, **kwargs))
@@ -157,8 +159,12 @@ class _Follower:
         return self._launch_computed(keys, args, kwargs)
 
     def _copy(self, keys: object, args: _Arguments, kwargs: _Keywords) -> object:
-        leaves_card = isinstance(args[0], Tensor) and args[0].is_cpu
-        return (self._read if leaves_card else self._follow)(keys, args, kwargs)
+        target, source = tensors_in(args[:2])
+        if not target.is_cpu:
+            return self._follow(keys, args, kwargs)
+        if not values.is_small(source) and source.nbytes > values.MAX_FLOAT_BYTES:
+            hollow.make_hollow(target)
+        return self._read(keys, args, kwargs)
 
     def _launch_computed(self, keys: object, args: _Arguments, kwargs: _Keywords) -> object:
         """Launch a kernel whose own reads cannot change what the program gets."""
@@ -275,11 +281,18 @@ class _Follower:
 
     def _compute(self, args: _Arguments, kwargs: _Keywords) -> object:
         """Return the CPU's result, or ``None`` if it has no such kernel or refuses the values."""
-        exact = args if compat.takes_numbers(self._info.operator) else self._with_tensors(args)
+        exact = (
+            args
+            if compat.takes_numbers(self._info.operator)
+            else with_tensors(args, self._tensor_positions)
+        )
+        outer, thread.following = thread.following, True
         try:
             result = host_kernels.compute(self._info, exact, kwargs)
         except _CPU_ERRORS:
             return None
+        finally:
+            thread.following = outer
         return () if result is None else result
 
     def _number(self, result: object, expected: object, state: int) -> object:

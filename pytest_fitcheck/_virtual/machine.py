@@ -4,20 +4,38 @@ from __future__ import annotations
 
 import os
 import struct
+import subprocess
+import sys
 import tempfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from .._core.device import VIRTUAL_GPU_VARIABLE, Device
 from .._core.errors import Unsupported
 from .._hardware.chips import chip_of
+from . import guard
 from .build import LIBRARY, built_folder
 
 MAX_CARDS = 1024
 # The layout of Machine in native/virtual_gpu.h.
 _DESCRIPTION = struct.Struct("=96s9Q")
-_PEAKS_OFFSET = _DESCRIPTION.size + 8 + 4096 * 16
+_PEAKS_OFFSET = _DESCRIPTION.size + 16 + 4096 * 16
+
+
+class Peak(NamedTuple):
+    """The most that all processes have held on one card."""
+
+    total: int
+    without_contexts: int
+
+
+def read_peaks(folder: Path, count: int) -> list[Peak]:
+    """Return the peaks of the ``count`` cards of the machine in a folder."""
+    with (folder / "cards").open("rb") as file:
+        file.seek(_PEAKS_OFFSET)
+        return [Peak(*pair) for pair in struct.iter_unpack("=2Q", file.read(16 * count))]
 
 
 class VirtualMachine:
@@ -31,10 +49,16 @@ class VirtualMachine:
             raise Unsupported(f"{card.short_name} is not an NVIDIA card; name one that is")
         if count > MAX_CARDS:
             raise Unsupported(f"one machine has at most {MAX_CARDS:,} cards; name fewer")
-        self._library = built_folder()
+        self.library_folder = built_folder()
         self._count = count
-        self._scratch = tempfile.TemporaryDirectory(prefix="fitcheck-cards-")
-        self.folder = Path(self._scratch.name)
+        self.folder = Path(tempfile.mkdtemp(prefix="fitcheck-cards-")).resolve()
+        self.guard = subprocess.Popen(
+            [sys.executable, "-I", "-S", guard.__file__, VIRTUAL_GPU_VARIABLE, self.folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
         (major, minor), chip = card.compute_capability, chip_of(card)
         description = _DESCRIPTION.pack(
             card.name.encode()[:95],
@@ -48,7 +72,7 @@ class VirtualMachine:
             zlib.crc32(repr(card).encode()),  # for UUIDs, by which a hardware profile is cached
             integrated,  # its memory is the system's RAM, as on a GB10
         )
-        (self.folder / "cards").write_bytes(description.ljust(_PEAKS_OFFSET + 8 * count, b"\0"))
+        (self.folder / "cards").write_bytes(description.ljust(_PEAKS_OFFSET + 16 * count, b"\0"))
         (self.folder / "findings").touch()
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -59,13 +83,13 @@ class VirtualMachine:
 
         return {
             VIRTUAL_GPU_VARIABLE: str(self.folder),
-            "LD_PRELOAD": prepended("LD_PRELOAD", self._library / LIBRARY),
-            "PYTHONPATH": prepended("PYTHONPATH", self._library),
+            "LD_PRELOAD": prepended("LD_PRELOAD", self.library_folder / LIBRARY),
+            "PYTHONPATH": prepended("PYTHONPATH", self.library_folder),
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
-            "TRITON_LIBCUDA_PATH": str(self._library),
+            "TRITON_LIBCUDA_PATH": str(self.library_folder),
             # Autotuning here times nothing, so its choices must not reach a real run's caches.
-            "TORCHINDUCTOR_CACHE_DIR": str(self._library / "inductor"),
-            "TRITON_CACHE_DIR": str(self._library / "triton"),
+            "TORCHINDUCTOR_CACHE_DIR": str(self.library_folder / "inductor"),
+            "TRITON_CACHE_DIR": str(self.library_folder / "triton"),
             "TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE": "0",
             "TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE": "0",
             # transformers would download compiled kernels and run them.
@@ -74,8 +98,8 @@ class VirtualMachine:
 
     def peaks(self) -> tuple[int, ...]:
         """Return the most that each card has held, over all processes and with their contexts."""
-        data = (self.folder / "cards").read_bytes()
-        return struct.unpack_from(f"={self._count}Q", data, _PEAKS_OFFSET)
+        return tuple(peak.total for peak in read_peaks(self.folder, self._count))
 
     def close(self) -> None:
-        self._scratch.cleanup()
+        """Kill the processes that are still on the cards, and remove what they have left."""
+        self.guard.communicate()

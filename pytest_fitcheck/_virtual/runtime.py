@@ -39,6 +39,9 @@ assume = _bind("assume", None, c_void_p, c_size_t, c_void_p, c_size_t)
 held_bytes = _bind("held_bytes", c_size_t)
 device_assert = _bind("device_assert", None)
 ignore_capacity = _bind("ignore_capacity", None, c_int)
+lift_limit = _bind("lift_limit", None, c_int)
+restart_peaks = _bind("restart_peaks", None)
+clear_host = _bind("clear_host", None, c_void_p, c_size_t)
 report = _bind("report", None, c_char_p, c_char_p)
 forget_findings = _bind("forget_findings", None)
 _flags_address = _bind("thread", c_void_p)
@@ -51,6 +54,8 @@ class _Thread(threading.local):
         self.flags = _Flags.from_address(_flags_address())
         self.computing = False
         """An operator is running whose result will be computed, whatever its kernel reads."""
+        self.following = False
+        """The CPU is computing what a kernel on the card would have."""
 
 
 thread = _Thread()

@@ -10,7 +10,7 @@ import torch
 from .. import _torch_compat as compat
 from .._core.errors import Undecidable
 from .._tracing.guesses import MAX_GUESSES, calling_line
-from . import runtime
+from . import hollow, runtime
 from .runtime import ALL_FALSE, ALL_TRUE, ASSUMED, REAL, UNKNOWN, UNWRITTEN
 
 _MAX_INTEGERS, MAX_FLOAT_BYTES = 1 << 20, 1 << 20
@@ -28,10 +28,18 @@ class Guesses:
         self.reads = Counter[str]()
         self.ends_loops = False
         """Whether a line that reads too many is an error, as it is in a dry run."""
+        self.harmless: set[str] = set()
+        """The lines of a body's assertions."""
 
-    def read(self) -> bool:
+    def is_harmless(self, place: str) -> bool:
+        """Return whether a line only checks what it reads, so that no guess steers the program."""
+        return place in self.harmless or place.startswith("unittest/")
+
+    def read(self, place: str | None = None) -> bool:
         """Log the line that is reading a value which is not real, and return the guess for it."""
-        place = calling_line()
+        place = place or calling_line()
+        if self.harmless and self.is_harmless(place):
+            return True
         runtime.report(b"assumed", place.encode(errors="replace"))
         self.reads[place] += 1
         if self.ends_loops and self.reads[place] > MAX_GUESSES:
@@ -67,10 +75,12 @@ def is_small(tensor: torch.Tensor) -> bool:
 
 
 def state_of(tensor: torch.Tensor) -> int:
-    """Return one of ``runtime``'s states. A tensor on the CPU is real."""
+    """Return one of ``runtime``'s states. A tensor on the CPU is real, unless it is hollow."""
     if tensor.layout is not torch.strided or tensor.is_nested:
         return UNKNOWN
-    return runtime.state_at(tensor.data_ptr(), span(tensor)) if tensor.is_cuda else REAL
+    if tensor.is_cuda:
+        return runtime.state_at(tensor.data_ptr(), span(tensor))
+    return UNKNOWN if hollow.is_hollow(tensor) else REAL
 
 
 def set_state(tensor: torch.Tensor, state: int, before: int = UNKNOWN) -> None:
@@ -99,7 +109,7 @@ def demand(tensor: torch.Tensor) -> bool:
     """
     state = state_of(tensor)
     guess = guesses.generous
-    if state < ASSUMED and tensor.dtype == torch.bool and _seeks_rare_values():
+    if state < ASSUMED and tensor.dtype == torch.bool and seeks_rare_values():
         guess = False
     elif state != REAL and not runtime.thread.computing:
         guess = guesses.read()
@@ -110,7 +120,7 @@ def demand(tensor: torch.Tensor) -> bool:
     return guess
 
 
-def _seeks_rare_values() -> bool:
+def seeks_rare_values() -> bool:
     """Return whether a library is asking for the few elements that need more work.
 
     They are taken to be none. ``trunc_normal_`` draws again until it finds none, and LLM.int8

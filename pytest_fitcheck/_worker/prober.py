@@ -17,6 +17,7 @@ from .._core.errors import Undecidable
 from .._core.result import Outcome, Result
 from .._core.units import MIB
 from .._core.workload import Workload, training
+from .._hardware import host
 from .._hardware.profile import Fingerprint
 from .._user_code.dependencies import CURRENT_TEST, VARIABLE, Dependencies, state_of, unchanged
 from .._user_code.encoding import encode_workload
@@ -53,6 +54,11 @@ def host_worker(threads: int | None = None) -> Worker:
     return Worker(environ)
 
 
+def free_ram_for_worker() -> int:
+    """Return the bytes by which a worker may grow now, which leaves the machine a margin."""
+    return max(host.ram()[1] - _RAM_MARGIN, _RAM_MARGIN)
+
+
 class Prober:
     """Puts questions about workloads to the right worker, and stores their results.
 
@@ -64,7 +70,6 @@ class Prober:
         cache: Cache,
         *,
         timeout: float,
-        free_ram: Callable[[], int],
         progress: Progress | None = None,
         worker: Worker | None = None,
         virtual_workers: VirtualWorkers | None = None,
@@ -73,7 +78,6 @@ class Prober:
         self._run_cache = run_cache
         self._cache = cache
         self._timeout = timeout
-        self._free_ram = free_ram
         self._progress = progress or (lambda what, seconds: None)
         self._host_worker = worker or host_worker()
         self._card_worker = Worker()
@@ -209,7 +213,7 @@ class Prober:
             worker = self._worker_for(question)
             imports = protocol.ImportLibraries(question.subject.workload)
             worker.ask(imports, protocol.Imported, timeout=_START_SECONDS, tick=tick)
-            ram = max(self._free_ram() - _RAM_MARGIN, _RAM_MARGIN)
+            ram = free_ram_for_worker()
             # Cards share a trace within one test only, since a test may change what it read.
             scope = f"{self._session} {state_of(CURRENT_TEST)}"
             request = protocol.Ask(question, conditions, ram, scope)

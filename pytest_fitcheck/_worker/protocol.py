@@ -11,9 +11,6 @@ from .._core.device import Accelerators, Device, on_virtual_cards
 from .._core.result import DEVICE, META, VIRTUAL, Outcome, Result, source_of
 from .._user_code.encoding import EncodedWorkload
 
-PREFIX = b"fitcheck:"
-"""Starts each reply, which tells it from whatever a start-up script has printed."""
-
 
 class Inspect(msgspec.Struct, tag=True, frozen=True):
     """Run a kernel on each accelerator, to learn which work."""

@@ -19,15 +19,13 @@ from .._core.workload import Workload
 from .._user_code.sources import Sources
 from .._user_code.torch_settings import apply_settings, settings_kept
 from . import protocol
+from .process import open_channel
 from .protocol import Answer, Ask, Envelope, Imported, Inspected, engine_of, unanswered
 
 
 def main() -> None:
     """Answer requests until the input closes."""
-    # From here on, whatever a model prints goes to the log, and it reads no request by mistake.
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
+    requests, send = open_channel()
     sources = Sources()
     for line in requests:
         envelope = protocol.decode(line, Envelope)
@@ -37,8 +35,7 @@ def main() -> None:
         sys.path[:] = envelope.import_path
         os.chdir(envelope.folder)
         reply = _reply(envelope.request, sources)
-        replies.write(b"\n" + protocol.PREFIX + protocol.encode(reply) + b"\n")
-        replies.flush()
+        send(protocol.encode(reply))
         gc.collect()  # while nobody is waiting
 
 

@@ -161,7 +161,7 @@ for width in (16, 1024):
             output = model(torch.randint(50, (4, 96), device="cuda"))
         (output.square().mean() + output.gather(2, output.argmax(2, True)).sum()).backward()
         optimizer.step()
-events = [(action, size) for action, _, size, _ in compat.allocator_events(torch.cuda)]
+events = [(action, size) for action, _, size, _ in compat.allocator_histories(torch.cuda)[0]]
 # Tensors that are freed together, with no allocation between them, may go in any order.
 for freed, run in itertools.groupby(events, lambda event: event[0].startswith("free")):
     print(sorted(run) if freed else list(run))
@@ -302,7 +302,7 @@ def test_the_private_interfaces_that_need_a_card():
         compat.hide_from_dynamo(run)
         return run
 
-    compat.override_cuda_kernel(torch.ops.aten.erfc.default, wrap)
+    compat.override_kernel(torch.ops.aten.erfc.default, "CUDA", wrap)
     torch.ones(3, device="cuda").erfc()
     assert calls == [(3,)]
     compat.once_cuda_starts(lambda: calls.append(compat.exchange_card(1)))
@@ -313,3 +313,16 @@ def test_the_private_interfaces_that_need_a_card():
     assert torch.cuda.memory_allocated() > before
     compat.drop_blas_workspaces(torch.cuda)
     assert torch.cuda.memory_allocated() == before
+
+
+def test_the_allocators_counters_and_its_refusals():
+    refusals = []
+    compat.on_out_of_memory(lambda: refusals.append(None))
+    before = compat.allocator_counters(0, reset=True)
+    torch.empty(MIB, dtype=torch.uint8, device="cuda")
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(1 << 40, device="cuda")
+    after = compat.allocator_counters(0)
+    assert after.peak_allocated - before.allocated == MIB
+    assert (after.allocations - before.allocations, after.refusals - before.refusals) == (1, 1)
+    assert refusals == [None]

@@ -119,7 +119,7 @@ def test_an_empty_profile_is_cached_by_visibility_and_only_for_nvidia(
 ):
     monkeypatch.setattr(hardware, "_torch_build", lambda: build)
     monkeypatch.setattr(nvml, "read_driver", nvml.Driver)
-    prober, asked = Prober(Cache(tmp_path), timeout=9, free_ram=int), []
+    prober, asked = Prober(Cache(tmp_path), timeout=9), []
     answer = Inspected(Accelerators())
     monkeypatch.setattr(prober._card_worker, "ask", lambda *a, **k: asked.append(a) or answer)
     for setting in ("0", "0", "1"):

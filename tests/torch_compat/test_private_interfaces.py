@@ -5,6 +5,7 @@ import inspect
 import logging
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -260,7 +261,9 @@ def test_the_patched_functions_exist():
 
 def test_what_the_virtual_gpu_relies_on_in_any_build():
     """gpu/test_virtual_cards.py guards those that need a card."""
-    assert aten.copy_.default in compat.cuda_operators()
+    assert aten.copy_.default in compat.operators_for("CUDA")
+    assert aten.mm.default in compat.operators_for("CPU")
+    assert compat.MODULE_MOVER in inspect.getsource(torch.nn.Module.cuda)
     assert compat.takes_numbers(aten.add.Tensor)
     assert not compat.takes_numbers(aten.mm.default)
     assert callable(getattr(*compat.INDUCTOR_ALLOCATOR))
@@ -271,3 +274,18 @@ def test_what_the_virtual_gpu_relies_on_in_any_build():
     assert compat.card_view(source, torch.device("cpu")).equal(source)
     with compat.cuda_names_present():
         assert hasattr(torch._C, "_cuda_getCurrentRawStream")
+
+
+def test_archives_of_checkpoints_can_be_wrapped(tmp_path):
+    seen = []
+
+    def noting(archive):
+        seen.append(type(archive).__name__)
+        return archive
+
+    with mock.patch.dict(vars(torch.serialization)):
+        compat.intercept_checkpoints(noting, noting, seen.append)
+        torch.save(torch.ones(3), tmp_path / "saved")
+        assert torch.load(tmp_path / "saved", mmap=True).tolist() == [1, 1, 1]
+    assert seen[1:] == ["PyTorchFileWriter", "PyTorchFileReader"]
+    assert str(seen[0]) == str(tmp_path / "saved")

@@ -72,7 +72,7 @@ def test_it(): pass
 
 def test_a_slow_dry_run_shows_progress(run, monkeypatch, tiny):
     monkeypatch.setattr("pytest_fitcheck._plugin.progress._FIRST_LOG_SECONDS", 0)
-    monkeypatch.setattr("pytest_fitcheck._worker.client._POLL_SECONDS", 0.001)
+    monkeypatch.setattr("pytest_fitcheck._worker.process._POLL_SECONDS", 0.001)
     done = run(source=f"import pytest\n@pytest.mark.fits({tiny!r})\ndef test_it(): pass")
     assert f"fitcheck: dry run of {tiny} on cpu (simulated), 0 s so far" in done.text
 

@@ -7,8 +7,8 @@ from collections.abc import Generator
 
 import pytest
 
+from ..._core.after_import import when_torch_is_imported
 from ..._core.device import Device
-from ..after_import import when_torch_is_imported
 from ..state import CARD, DECISION
 
 

@@ -55,7 +55,7 @@ class FailureCleanupHooks:
         ):
             report.sections.append(("fitcheck: out of memory", self._explain(item)))
         if error and "torch" in sys.modules and not item.config.getoption("usepdb", False):
-            _drop_locals(error)
+            drop_locals(error)
         return report
 
     def _explain(self, item: pytest.Item) -> str:
@@ -99,7 +99,7 @@ def _may_resume(frame: FrameType) -> bool:
     return sys.version_info < (3, 11) or not any(r is frame.f_code for r in gc.get_referents(frame))
 
 
-def _drop_locals(error: BaseException) -> None:
+def drop_locals(error: BaseException) -> None:
     """Clear a traceback's finished frames, whose tensors pytest would keep into the next test."""
     for link in causes(error):
         for frame, _ in traceback.walk_tb(link.__traceback__):

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import unittest
 from collections.abc import Generator
-from typing import cast
 
 import pytest
 
 from ..._checker import Checker
 from ..._core.decision import SKIPS, Decision, Verdict
-from ..._core.errors import WaitExpired
+from ..._core.errors import InvalidInput, WaitExpired
 from ..._core.records import DecisionRecord
 from ..._core.workload import format_fields, training
 from ..._fit import ASSIGNED, fields_read
-from ..item_decision import ItemDecision, decide_item
-from ..marker import pass_to_arguments, variant, wide_fields
+from ..bodies.marked import MarkedBodies
+from ..item_decision import ItemDecision, decide_item, describe_case
+from ..marker import pass_to_arguments, read_marks, variant, wide_fields
 from ..settings import Settings
 from ..state import DECISION, FIT, HALT, halt, record_in, record_of
 from .neighbours import clock_stopped
@@ -24,7 +25,8 @@ from .neighbours import clock_stopped
 class FitCheckHooks:
     """Decides for each marked test before its setup, and then skips, fails, heals or runs it."""
 
-    def __init__(self, settings: Settings, checker: Checker) -> None:
+    def __init__(self, settings: Settings, checker: Checker, bodies: MarkedBodies) -> None:
+        self._bodies = bodies
         self._settings = settings
         self._checker = checker
         self._decision: ItemDecision | None = None
@@ -34,6 +36,11 @@ class FitCheckHooks:
         marked = item.get_closest_marker("fits") is not None
         if (marked or self._settings.plan) and (why := _unittest_skip(item)) is not None:
             halt(item, pytest.skip.Exception(why))  # or setUpClass would run unchecked
+        self.check(item)
+
+    def check(self, item: pytest.Item) -> None:
+        """Decide for a test, and end its setup unless it is to run."""
+        marked = item.get_closest_marker("fits") is not None
         if DECISION not in item.stash:  # a rerun keeps its ruling, and its healed arguments
             item.stash[DECISION] = self._decide(item) if marked else None
         decision = self._decision = item.stash[DECISION]
@@ -66,6 +73,10 @@ class FitCheckHooks:
         if decision and call.when == "setup":
             record = record_of(report)
             record["cases"] = [self._describe(case, decision) for case in decision.cases]
+            deciding = record["cases"][[*map(id, decision.cases)].index(id(decision.deciding))]
+            if not any(name == "fitcheck_verdict" for name, _ in item.user_properties):
+                item.user_properties += junit_properties({**deciding, "changes": decision.changes})
+                report.user_properties = list(item.user_properties)
             record["verdict"] = str(decision.deciding.verdict)
             record["variant"] = variant(item, decision.marks)
         if decision and call.when == "call":
@@ -91,14 +102,13 @@ class FitCheckHooks:
     def _decide(self, item: pytest.Item) -> ItemDecision:
         try:
             with clock_stopped(item):
-                decision = decide_item(item, self._settings, self._checker)
+                decision = decide_item(item, self._settings, self._checker, self._bodies)
         except WaitExpired as error:
             halt(item, pytest.fail.Exception(f"fitcheck: {error}", pytrace=False))
         assert decision is not None
         if fields := {*decision.changes, *decision.sizes}:
             fields -= wide_fields(item, decision.marks)
             decision.arrived = pass_to_arguments(item, decision.marks, decision.effective, fields)
-        item.user_properties += _properties(decision)
         return decision
 
     def _describe(self, case: Decision, decision: ItemDecision) -> DecisionRecord:
@@ -107,11 +117,21 @@ class FitCheckHooks:
             target = machine.named_target(case.target)
         else:
             target = machine.local_target(marks.workload.device)
-        record = cast("DecisionRecord", case.describe())
-        record["device_kind"] = machine.kind_of(target.device)
-        record["bindings"] = dict(marks.bindings)
-        record["notes"] += marks.notes
-        return record
+        return describe_case(case, marks, machine.kind_of(target.device))
+
+
+class BeforeSkipMarksHooks:
+    """Plans a test marked ``body=True`` before its skip marks, which must see the virtual card."""
+
+    def __init__(self, fit_check: FitCheckHooks) -> None:
+        self._fit_check = fit_check
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        with contextlib.suppress(InvalidInput):  # it is reported in its turn
+            marks = read_marks(item) if item.get_closest_marker("fits") else None
+            if marks and marks.workload.body:
+                self._fit_check.check(item)
 
 
 def _restate(
@@ -128,19 +148,18 @@ def _restate(
         vars(report).pop("wasxfail", None)
 
 
-def _properties(decision: ItemDecision) -> list[tuple[str, object]]:
-    """Return the deciding case as JUnit properties."""
-    case = decision.deciding
+def junit_properties(case: DecisionRecord) -> list[tuple[str, object]]:
+    """Return the case that decided for a test, as JUnit properties."""
     values = {
-        "verdict": str(case.verdict),
-        "target": case.target,
-        "reason": case.reason,
-        "source": case.source,
-        "engine": case.engine,
-        "model": case.requested.describe()["model"],
-        "required_bytes": case.required_bytes,
-        "capacity_bytes": case.capacity_bytes,
-        "healed": format_fields(decision.changes) or None,
+        "verdict": case["verdict"],
+        "target": case["target"],
+        "reason": case["reason"],
+        "source": case["source"],
+        "engine": case["engine"],
+        "model": case["requested"]["model"],
+        "required_bytes": case["required_bytes"],
+        "capacity_bytes": case["capacity_bytes"],
+        "healed": format_fields(case["changes"]) or None,
     }
     return [(f"fitcheck_{name}", value) for name, value in values.items() if value is not None]
 

@@ -52,3 +52,11 @@ def host_folder(run_id: str) -> Path:
     """Return the folder in which one run's workers on a host keep their ledger and results."""
     name = "".join(char for char in run_id if char.isalnum())
     return Path(tempfile.gettempdir(), f"fitcheck-{name}")
+
+
+def switch_off_xdist(config: pytest.Config) -> int:
+    """Keep xdist from starting workers, and return how many it was asked for."""
+    count = len(getattr(config.option, "tx", ()))
+    if config.pluginmanager.has_plugin("xdist"):
+        vars(config.option).update(dist="no", tx=[], numprocesses=0)
+    return count

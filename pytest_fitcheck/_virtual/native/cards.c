@@ -137,7 +137,7 @@ uint64_t card_usage(int card, Holder *holders, unsigned *count) {
   lock_table();
   uint64_t used = sum_usage(card, holders, count);
   unlock_table();
-  return used;
+  return used < shared->total_bytes ? used : shared->total_bytes;
 }
 
 static Holder *claim_row(int card) {
@@ -152,16 +152,44 @@ static Holder *claim_row(int card) {
   return NULL;
 }
 
+static void raise_peaks(int card) {
+  static Holder holders[MAX_HOLDERS];  // the table's lock guards it
+  unsigned count = 0;
+  uint64_t used = sum_usage(card, holders, &count), bare = used - count * shared->context_bytes;
+  if (used > shared->peaks[card].total) shared->peaks[card].total = used;
+  if (bare > shared->peaks[card].without_contexts) shared->peaks[card].without_contexts = bare;
+}
+
+// Starts every card's peaks from what it holds. This process gives up its contexts on the cards on
+// which it holds nothing else, so that a test pays for one only if it uses the card.
+void fitcheck_restart_peaks(void) {
+  machine();
+  lock_table();
+  for (int device = 0; device < visible_cards; device++) {
+    if (!own[device] || own[device]->bytes != shared->context_bytes) continue;
+    struct flock lock = byte_lock(1 + own[device] - shared->holders, F_UNLCK);
+    fcntl(file, F_SETLK, &lock);
+    own[device] = NULL;
+  }
+  memset(shared->peaks, 0, shared->count * sizeof *shared->peaks);
+  for (int card = 0; card < (int)shared->count; card++) raise_peaks(card);
+  unlock_table();
+}
+
+// While this is on, no process is refused memory, to learn what they would need together.
+void fitcheck_lift_limit(int on) { machine()->unlimited = on; }
+
 // Returns whether the card had room. A process's first request pays for its context too.
 bool take_memory(int device, uint64_t bytes) {
   int card = card_of(device);
   lock_table();
   uint64_t used = sum_usage(card, NULL, NULL) + (own[device] ? 0 : shared->context_bytes);
-  bool fits = used <= shared->total_bytes && bytes <= shared->total_bytes - used;
+  uint64_t limit = shared->unlimited ? INT64_MAX : shared->total_bytes;
+  bool fits = used <= limit && bytes <= limit - used;
   if (fits && !own[device]) fits = (own[device] = claim_row(card));
   if (fits) {
     own[device]->bytes += bytes;
-    if (used + bytes > shared->peaks[card]) shared->peaks[card] = used + bytes;
+    raise_peaks(card);
   }
   unlock_table();
   char index[16];

@@ -67,7 +67,7 @@ static int place(void **address, Segment segment) {
   if (fits) *address = segment.start = top - segment.bytes, insert(&segments, index, segment);
   pthread_mutex_unlock(&mutex);
   if (fits) return 0;
-  if (!unlimited) report("lacks", "address space (ulimit -v or vm.overcommit_memory may limit it)");
+  if (!unlimited && !machine()->unlimited) report("lacks", "address space (ulimit -v or vm.overcommit_memory may limit it)");
   return_memory(segment.device, segment.charged);
   return fail(cudaErrorMemoryAllocation);
 }
@@ -198,9 +198,9 @@ int cuPointerGetAttribute(void *value, int attribute, void *address) {
 // where a kernel may come next: kernels.py settles what the operator has written.
 
 // Gives a host buffer zeros. Whole pages are dropped instead, so that they take no RAM.
-static void clear(char *start, size_t bytes) {
+void fitcheck_clear_host(char *start, size_t bytes) {
   size_t page = getpagesize(), head = -(uintptr_t)start % page;
-  size_t middle = bytes > MAX_VALUE_BYTES ? (bytes - head) / page * page : 0;
+  size_t middle = bytes > 16 * page ? (bytes - head) / page * page : 0;
   if (!middle || madvise(start + head, middle, MADV_DONTNEED)) head = middle = 0;
   memset(start, 0, head);
   memset(start + head + middle, 0, bytes - head - middle);
@@ -216,7 +216,7 @@ int cudaMemcpy(void *to, const void *from, size_t bytes) {
   } else if (on_device(from) && thread.count_to_read >= 0 && bytes <= sizeof(int64_t)) {
     memcpy(to, &thread.count_to_read, bytes);  // the size of a result, as kernels.py worked it out
   } else {
-    if (state >= ASSUMED) memmove(to, from, bytes); else clear(to, bytes);
+    if (state >= ASSUMED) memmove(to, from, bytes); else fitcheck_clear_host(to, bytes);
     if (state != REAL && !thread.in_operator) report("assumed", "a copy from outside torch");
   }
   return 0;

@@ -18,9 +18,9 @@ typedef struct { int32_t pid, card; uint64_t bytes; } Holder;
 typedef struct {  // machine.py writes the first two lines, and reads the peaks
   char name[96];
   uint64_t total_bytes, context_bytes, bandwidth, count, capability, multiprocessors, threads, serial, integrated;
-  uint64_t holders_in_use;
+  uint64_t holders_in_use, unlimited;
   Holder holders[MAX_HOLDERS];
-  uint64_t peaks[];
+  struct { uint64_t total, without_contexts; } peaks[];
 } Machine;
 INTERNAL Machine *machine(void);
 INTERNAL int visible_count(void);

@@ -1,4 +1,4 @@
-"""Acting once a test has imported torch, without importing it first."""
+"""Acting once a module is imported, without importing it first."""
 
 from __future__ import annotations
 
@@ -10,25 +10,39 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 
+def after_import(name: str, callback: Callable[[ModuleType], None]) -> Callable[[], None]:
+    """Call back now if the module is imported, and else when it is. Return a way to cancel that."""
+    hook = _AfterImport(name, callback)
+    if (module := sys.modules.get(name)) is not None:
+        callback(module)
+    else:
+        sys.meta_path.insert(0, hook)
+    return hook.remove
+
+
 @contextlib.contextmanager
 def when_torch_is_imported(callback: Callable[[], None]) -> Iterator[None]:
     """Call back now if torch is imported, and else if that happens within this context."""
-    if sys.modules.get("torch") is not None:
-        callback()
-        yield
-        return
-    hook = _AfterImport(callback)
-    sys.meta_path.insert(0, hook)
+    cancel = after_import("torch", lambda torch: callback())
     try:
         yield
     finally:
-        hook.remove()
+        cancel()
+
+
+def replace_everywhere(original: object, replacement: object) -> None:
+    """Replace a function or a class in every module that has imported it under its own name."""
+    name = getattr(original, "__name__", "")
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get(name) is original:
+            setattr(module, name, replacement)
 
 
 class _AfterImport:
-    """An import hook that calls back once torch has loaded."""
+    """An import hook that calls back once one module has loaded."""
 
-    def __init__(self, callback: Callable[[], None]) -> None:
+    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+        self._name = name
         self._callback = callback
         self._armed = True
 
@@ -40,7 +54,7 @@ class _AfterImport:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != "torch" or not self._armed:
+        if name != self._name or not self._armed:
             return None
         self._armed = False
         try:
@@ -54,7 +68,7 @@ class _AfterImport:
                 vars(loader).pop("exec_module", None)
                 execute(module)
                 if self._armed:
-                    self._callback()
+                    self._callback(module)
 
             vars(loader)["exec_module"] = execute_then_call
         return spec

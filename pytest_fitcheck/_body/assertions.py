@@ -1,0 +1,140 @@
+"""Rewriting the user's code as it is imported, so that a body goes on where values are not real.
+
+A failed assertion is counted and passed over, and a loop that waits for an unreal value ends.
+Each line of a test also reports that it starts, which tells the line of the peak.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from . import body_state
+
+HOOKS = "__fitcheck__"
+"""The name under which rewritten modules find ``body_state``."""
+
+_ASSERTS = re.compile(r"assert|^fail(Unless|If|$)|^raises$|^warns$|^deprecated_call$", re.I)
+_TESTS = re.compile(r"_?test|set_?up", re.I)
+_ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+_BLOCKS = ("body", "orelse", "finalbody")
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def rewrite(tree: ast.Module, path: Path) -> None:
+    """Change a module's tree in place. Every line keeps its number."""
+    _Rewriter(path).visit(tree)
+    ast.fix_missing_locations(tree)
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> ast.AST:
+        if any("jit" in ast.unparse(each) for each in node.decorator_list):
+            return node  # Triton and TorchScript compile the source text
+        if _TESTS.match(node.name) or any("fixture" in ast.unparse(d) for d in node.decorator_list):
+            docstring = node.body[:1] if ast.get_docstring(node) is not None else []
+            node.body = [*docstring, *self._with_line_marks(node.body[len(docstring) :])]
+        return self.generic_visit(node)
+
+    visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_Assert(self, node: ast.Assert) -> ast.AST:
+        if isinstance(node.test, ast.Constant):
+            return self._passing_over(node, reports_errors=True)
+        self._note_assertion(node)
+        node.test = ast.copy_location(_call("holds", node.test, self._place(node)), node.test)
+        return node
+
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        if not _calls_assertion(node.value):
+            return node
+        self._note_assertion(node)
+        return self._passing_over(node, reports_errors=_name_of(node.value) == "fail")
+
+    def visit_Raise(self, node: ast.Raise) -> ast.AST:
+        raises_assertion = node.exc and _name_of(node.exc) == "AssertionError"
+        return self._passing_over(node, reports_errors=True) if raises_assertion else node
+
+    def visit_With(self, node: ast.With) -> ast.AST:
+        self.generic_visit(node)
+        contexts = [item.context_expr for item in node.items]
+        if any(map(_names_assertion_error, contexts)):
+            node.items.append(ast.withitem(_call("expecting_failure")))
+        if any(map(_calls_assertion, contexts)):
+            return self._passing_over(node, reports_errors=True)
+        return node
+
+    def visit_Try(self, node: ast.Try) -> ast.AST:
+        self.generic_visit(node)
+        if any(_names_assertion_error(handler.type) for handler in node.handlers if handler.type):
+            expecting = ast.With([ast.withitem(_call("expecting_failure"))], node.body)
+            node.body = [ast.copy_location(expecting, node)]
+        return node
+
+    def visit_While(self, node: ast.While) -> object:
+        return self._with_an_end(node, [node.test])
+
+    def visit_For(self, node: ast.For) -> object:
+        if _name_of(node.iter) in ("count", "cycle"):
+            return self._with_an_end(node, [])
+        return self.generic_visit(node)
+
+    def _with_an_end(self, loop: ast.While | ast.For, conditions: list[ast.expr]) -> list[ast.stmt]:
+        for part in ast.walk(loop):
+            if isinstance(part, ast.If) and isinstance(part.body[-1], ast.Break | ast.Return):
+                conditions.append(part.test)
+        parts = (part for condition in conditions for part in ast.walk(condition))
+        may_have_limit = any(isinstance(part, _ORDERINGS) for part in parts)
+        self.generic_visit(loop)
+        ends = _call("loop_ends", self._place(loop), ast.Constant(may_have_limit))
+        loop.body.insert(0, ast.copy_location(ast.If(ends, [ast.Break()], []), loop))
+        return [ast.copy_location(ast.Expr(_call("loop_starts", self._place(loop))), loop), loop]
+
+    def _with_line_marks(self, block: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
+        for node in block:
+            if not isinstance(node, _SCOPES):  # a nested function may be compiled
+                for owner in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
+                    for name in _BLOCKS:
+                        if inner := getattr(owner, name, None):
+                            setattr(owner, name, list(self._with_line_marks(inner)))
+            yield ast.copy_location(ast.Expr(_call("line_starts", self._place(node))), node)
+            yield node
+
+    def _passing_over(self, node: ast.stmt, *, reports_errors: bool) -> ast.stmt:
+        call = _call("passed_over", self._place(node), ast.Constant(reports_errors))
+        passed_over = ast.UnaryOp(ast.Not(), call)
+        handler = ast.ExceptHandler(
+            ast.Name("BaseException", ast.Load()), None, [ast.If(passed_over, [ast.Raise()], [])]
+        )
+        return ast.copy_location(ast.Try([node], [handler], [], []), node)
+
+    def _note_assertion(self, node: ast.stmt) -> None:
+        file = "/".join(self._path.parts[-2:])
+        lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
+        body_state.assertion_lines.update(f"{file}:{line}" for line in lines)
+
+    def _place(self, node: ast.stmt) -> ast.Constant:
+        return ast.Constant(f"{self._path.name}:{node.lineno}")
+
+
+def _call(name: str, *args: ast.expr) -> ast.Call:
+    return ast.Call(ast.Attribute(ast.Name(HOOKS, ast.Load()), name, ast.Load()), list(args), [])
+
+
+def _name_of(node: ast.expr) -> str:
+    """Return the last name of what is called or named: ``c`` for ``a.b.c(d)``."""
+    named = node.func if isinstance(node, ast.Call) else node
+    return str(getattr(named, "attr", None) or getattr(named, "id", ""))
+
+
+def _calls_assertion(node: ast.expr) -> bool:
+    return isinstance(node, ast.Call) and bool(_ASSERTS.search(_name_of(node)))
+
+
+def _names_assertion_error(node: ast.expr) -> bool:
+    return any(getattr(part, "id", None) == "AssertionError" for part in ast.walk(node))

@@ -1,0 +1,128 @@
+"""The functions that rewritten code calls, and what they have seen in the running body.
+
+``assertions.py`` puts the calls there. This module does not import torch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+# A loop whose every round reads a guess ends after this many. One that compares sizes may have a
+# limit of its own, so it gets more.
+_MAX_ROUNDS, _MAX_ROUNDS_WITH_LIMIT = 256, 5000
+
+assertion_lines: set[str] = set()
+"""The lines of assertions, as ``folder/file.py:12``. What they read cannot steer a body."""
+
+
+@dataclass
+class Observed:
+    """What one run of a body did. ``watching`` makes it."""
+
+    on_line: Callable[[str], None]
+    count_guesses: Callable[[], int]
+    failed_assertions: list[str] = field(default_factory=list)
+    ended_loops: dict[str, int] = field(default_factory=dict)
+    """The number of rounds after which each was ended."""
+    rounds: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """For each loop: its rounds in a row that read a guess, and the guesses so far."""
+    expected_failures: int = 0
+
+
+_current: Observed | None = None
+
+
+@contextlib.contextmanager
+def watching(on_line: Callable[[str], None], guesses: Callable[[], int]) -> Iterator[Observed]:
+    """Make the rewritten code take effect. Outside this context, it acts as it was written."""
+    global _current
+    _current = Observed(on_line, guesses)
+    try:
+        yield _current
+    finally:
+        _current = None
+
+
+def line_starts(place: str) -> None:
+    """Report the line of a test or of a fixture that runs next."""
+    if observed := _observed():
+        observed.on_line(place)
+
+
+def holds(value: object, place: str) -> object:
+    """Return what an ``assert`` statement is to test: true, whatever the value."""
+    observed = _observed()
+    if observed is None or observed.expected_failures:
+        return value
+    if not value:
+        observed.failed_assertions.append(place)
+    return True
+
+
+def passed_over(place: str, reports_errors: bool) -> bool:
+    """Return whether the error being handled is a failed assertion, and count it if so.
+
+    A statement that ``reports_errors``, such as ``self.fail()`` in an ``except`` block, stands for
+    the error that led to it.
+    """
+    error, observed = sys.exc_info()[1], _observed()
+    if error is None or observed is None or observed.expected_failures:
+        return False
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    raiser = str(frames[-1].f_globals.get("__name__"))
+    # An assert within a library is an error like any other.
+    by_a_check = len(frames) == 1 or "test" in raiser.removeprefix("pytest_fitcheck")
+    failed = isinstance(error, AssertionError) or str(error).startswith("DID NOT ")
+    if not (failed and by_a_check) or (reports_errors and error.__context__):
+        return False
+    observed.failed_assertions.append(place)
+    traceback.clear_frames(error.__traceback__)  # they hold the tensors that were compared
+    return True
+
+
+@contextlib.contextmanager
+def expecting_failure() -> Iterator[None]:
+    """Let assertions fail within this context, since the code around it catches them."""
+    observed = _observed()
+    if observed:
+        observed.expected_failures += 1
+    try:
+        yield
+    finally:
+        if observed:
+            observed.expected_failures -= 1
+
+
+def loop_starts(place: str) -> None:
+    """Count a loop's rounds from zero."""
+    if observed := _observed():
+        observed.rounds.pop(place, None)
+
+
+def loop_ends(place: str, may_have_limit: bool) -> bool:
+    """Return whether a loop has waited so long for a value that is not real that it has to end."""
+    if not (observed := _observed()):
+        return False
+    (rounds, before), guesses = observed.rounds.get(place, (0, -1)), observed.count_guesses()
+    rounds += guesses > before >= 0
+    observed.rounds[place] = rounds, guesses
+    if rounds < (_MAX_ROUNDS_WITH_LIMIT if may_have_limit else _MAX_ROUNDS):
+        return False
+    observed.ended_loops[place] = rounds
+    return True
+
+
+def _observed() -> Observed | None:
+    """Return the running body's record, except to dynamo, which has to see the code as written."""
+    if _compiling():
+        return None
+    return _current
+
+
+def _compiling() -> bool:
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    return compiler is not None and bool(compiler.is_dynamo_compiling())

@@ -1,0 +1,162 @@
+"""Answering the Hub client's downloads of weights with hollow files, outside the user's cache.
+
+Configs and tokenizers are downloaded as usual. This module does not import torch.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+import os
+import urllib.request
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from urllib.parse import urlsplit
+
+from .._core.after_import import after_import, replace_everywhere
+from .._core.errors import Undecidable
+from .._core.files import write_atomically
+from .._core.units import MIB
+from . import journal
+from .headers import hollow_copy
+
+_OTHER_WEIGHTS = {".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".onnx_data", ".h5", ".ot"}
+_OTHER_WEIGHTS |= {".msgpack", ".tflite", ".npz"}
+_MAX_OTHER_BYTES = 8 * MIB  # a Trainer's training_args.bin, or a model that is made for tests
+_TIMEOUT_SECONDS = 30
+_Arguments = dict[str, Any]
+
+
+@functools.cache
+def install() -> None:
+    """Patch ``huggingface_hub``, now or once it is imported."""
+    after_import("huggingface_hub.file_download", lambda module: _Downloads(module).install())
+
+
+class _Downloads:
+    """Stands in for ``hf_hub_download``, ``snapshot_download`` and ``try_to_load_from_cache``."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+        self._download: Callable[..., str] = module.hf_hub_download
+        self._look_up: Callable[..., object] = module.try_to_load_from_cache
+        self._snapshots = 0
+        """How many are being downloaded. Weights that they cannot give are left out."""
+
+    def install(self) -> None:
+        _replace(self._download, self._file)
+        _replace(self._look_up, self._cached_file)
+        after_import(
+            "huggingface_hub._snapshot_download",
+            lambda module: _replace(module.snapshot_download, self._snapshot),
+        )
+
+    def _file(self, call: Callable[..., str], given: _Arguments) -> str:
+        name = "/".join(filter(None, [given.get("subfolder"), given["filename"]]))
+        is_weights = name.endswith((".safetensors", *_OTHER_WEIGHTS))
+        if not is_weights or given.get("repo_type") not in (None, "model") or given.get("dry_run"):
+            return call()
+        revision, local_dir = given.get("revision"), given.get("local_dir")
+        cached = self._look_up(given["repo_id"], name, given.get("cache_dir"), revision)
+        if isinstance(cached, str) and not local_dir:
+            return cached
+        if given.get("local_files_only") or self._module.constants.HF_HUB_OFFLINE:
+            return call(local_files_only=True)
+        if local_dir and Path(local_dir, name).is_file():
+            return str(Path(local_dir, name))
+        path = _stand_in(given["repo_id"], name, revision)
+        if not path.exists():
+            url = self._module.hf_hub_url(
+                given["repo_id"], name, revision=revision, endpoint=given.get("endpoint")
+            )
+            found = self._module.get_hf_file_metadata(url, token=given.get("token"))
+            if not name.endswith(".safetensors"):
+                return self._other_weights(call, f"{given['repo_id']}/{name}", found.size or 0)
+            headers = self._module.build_hf_headers(token=given.get("token"))
+            same_host = urlsplit(found.location).netloc == urlsplit(url).netloc
+            read = functools.partial(_read_range, found.location, headers if same_host else {})
+            content = hollow_copy(read, name)
+            for each in (revision, found.commit_hash):
+                write_atomically(_stand_in(given["repo_id"], name, each), content, durable=False)
+        if local_dir:
+            Path(local_dir, name).parent.mkdir(parents=True, exist_ok=True)
+            journal.will_write(Path(local_dir, name))
+            write_atomically(Path(local_dir, name), path.read_bytes(), durable=False)
+            return str(Path(local_dir, name))
+        return str(path)
+
+    def _other_weights(self, call: Callable[..., str], name: str, size: int) -> str:
+        if size <= _MAX_OTHER_BYTES:
+            return call()
+        if self._snapshots:
+            return ""
+        raise Undecidable(
+            f"{name} is not a safetensors file, so its shapes cannot be read without its weights; "
+            "download it into the Hub's cache first"
+        )
+
+    def _cached_file(self, call: Callable[..., object], given: _Arguments) -> object:
+        """Find a stand-in, since transformers looks up in the cache what it has just downloaded."""
+        found, revision = call(), given.get("revision") or "main"
+        if found is not None or given.get("repo_type") not in (None, "model"):
+            return found
+        config = self._look_up(given["repo_id"], "config.json", given.get("cache_dir"), revision)
+        commit = Path(config).parent.name if isinstance(config, str) else None
+        paths = (_stand_in(given["repo_id"], given["filename"], r) for r in (revision, commit))
+        return next((str(path) for path in paths if path.exists()), None)
+
+    def _snapshot(self, call: Callable[..., str], given: _Arguments) -> str:
+        """Return a folder with links to the snapshot's real files, beside its stand-ins."""
+        self._snapshots += 1
+        try:
+            real = call()
+        finally:
+            self._snapshots -= 1
+        if given.get("local_dir") or given.get("dry_run"):
+            return real
+        mirror = _stand_in(given["repo_id"], "", Path(real).name)
+        if not mirror.exists():
+            return real
+        for file in filter(Path.is_file, Path(real).rglob("*")):
+            if not (link := mirror / file.relative_to(real)).exists():
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(file)
+        return str(mirror)
+
+
+def _replace(original: Callable[..., object], handler: Callable[..., object]) -> None:
+    """Have ``handler`` answer for a function. It gets the call to make, and the named arguments."""
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def replacement(*args: object, **kwargs: object) -> object:
+        named = dict(zip(signature.parameters, args, strict=False)) | kwargs
+        return handler(functools.partial(original, *args, **kwargs), named)
+
+    replace_everywhere(original, replacement)
+
+
+def _stand_in(repo_id: str, name: str, revision: str | None) -> Path:
+    """Return the path of a file's hollow copy, laid out as in the Hub's cache."""
+    revision = revision or "main"
+    if not revision.isalnum():
+        revision = hashlib.sha256(revision.encode()).hexdigest()
+    folder = journal.scratch_folder() / "hub" / repo_id.replace("/", "--") / "snapshots" / revision
+    if not (folder / name).resolve().parent.is_relative_to(folder.parent.resolve()):
+        return folder / hashlib.sha256(os.fsencode(name)).hexdigest()
+    return folder / name
+
+
+def _read_range(url: str, headers: dict[str, str], start: int, count: int) -> bytes:
+    request = urllib.request.Request(url, headers={"Range": f"bytes={start}-{start + count - 1}"})
+    for name, value in headers.items():
+        request.add_unredirected_header(name, value)  # a token must not follow to another host
+    with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
+        if response.status != 206 and start:  # the server sends the file from its beginning
+            if start > _MAX_OTHER_BYTES:
+                raise Undecidable(f"{urlsplit(url).netloc} does not serve parts of files")
+            response.read(start)
+        return bytes(response.read(count))

@@ -1,0 +1,16 @@
+"""Patching a process in which a body runs, or which a body starts, to do without weights."""
+
+from __future__ import annotations
+
+import os
+
+BODY_VARIABLE = "FITCHECK_BODY"
+
+
+def install() -> None:
+    """Patch this process if it is part of a body's dry run. torch calls this as it is imported."""
+    if os.environ.get(BODY_VARIABLE):
+        from . import checkpoints, generation, host_memory, hub
+
+        for module in (host_memory, checkpoints, generation, hub):
+            module.install()

@@ -1,0 +1,98 @@
+"""The child process: pytest on virtual cards, which collects and then dry-runs on request."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+from collections.abc import Callable, Generator, Iterable
+
+import pytest
+
+from ..._body import hub
+from ..._body.journal import scratch_folder
+from ..._core.device import Target
+from ..._user_code.sources import Sources
+from ..._worker.process import open_channel
+from ..._worker.protocol import decode, encode
+from ..hooks.xdist import switch_off_xdist
+from ..options import BODY_CHILD
+from ..settings import read_settings
+from . import protocol
+from .importer import RewritingFinder
+
+# With these, the child would write the user's reports, or wait for a person.
+_OPTIONS_OFF = {"xmlpath", "htmlpath", "report_log", "json_report", "allure_report_dir", "pastebin"}
+_OPTIONS_OFF |= {"usepdb", "trace", "maxfail", "cacheclear", "looponfail", "forked"}
+_CACHE_WRITERS = ("lfplugin", "nfplugin", "stepwiseplugin")
+
+
+def main() -> None:
+    """Run pytest with the arguments of the first request."""
+    requests, reply = open_channel()
+    start = decode(requests.readline(), protocol.Start)
+    sys.argv[:] = ["pytest", *start.arguments]
+    hub.install()
+    sources = Sources(ignored=str(scratch_folder()))
+    with sources.watching():
+        pytest.main(start.arguments, plugins=[_ChildHooks(start.target, requests, reply, sources)])
+
+
+class _ChildHooks:
+    """Replaces pytest's loop over the tests with one over the requests."""
+
+    __name__ = BODY_CHILD
+
+    def __init__(
+        self,
+        target: Target,
+        requests: Iterable[bytes],
+        reply: Callable[[bytes], None],
+        sources: Sources,
+    ) -> None:
+        self._target, self._requests, self._reply, self._sources = target, requests, reply, sources
+        self._problems: list[protocol.Problem] = []
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
+        sys.meta_path.insert(0, RewritingFinder(early_config))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, int, int]:
+        options = vars(config.option)
+        options |= dict.fromkeys(options.keys() & _OPTIONS_OFF)
+        options |= {"basetemp": str(scratch_folder() / "pytest"), "log_file": os.devnull}
+        switch_off_xdist(config)
+        return (yield)
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._settings = read_settings(session.config)
+        if self._settings.lane:
+            session.config.pluginmanager.register(self._settings.lane)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            skip = report.longrepr[2] if isinstance(report.longrepr, tuple) else None
+            self._problems.append(
+                protocol.Problem(report.nodeid, report.skipped, skip or report.longreprtext)
+            )
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        from .judge import BodyJudge  # it imports torch, which conftest.py may have to do first
+
+        for name in filter(session.config.pluginmanager.has_plugin, _CACHE_WRITERS):
+            session.config.pluginmanager.unregister(name=name)
+        items = {item.nodeid: item for item in session.items}
+        judge = BodyJudge(session, self._settings, self._target, self._sources, self._send)
+        gc.collect()
+        gc.freeze()  # the collections between tests need not walk the libraries
+        locations = {nodeid: item.location for nodeid, item in items.items()}
+        self._reply(encode(protocol.Collected(locations, self._problems)))
+        for line in self._requests:
+            request = decode(line, protocol.Judge)
+            self._send(judge.judge(items[request.nodeid], request))
+        return True
+
+    def _send(self, message: protocol.Running | protocol.Restart | protocol.Judged) -> None:
+        self._reply(encode(protocol.Progress(message)))

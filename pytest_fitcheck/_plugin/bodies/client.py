@@ -1,0 +1,97 @@
+"""The child that dry-runs bodies on one target's virtual cards, seen from pytest's process."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping
+
+import pytest
+
+from ..._body.patches import BODY_VARIABLE
+from ..._core.device import Target
+from ..._core.errors import Undecidable, Unsupported
+from ..._virtual.machine import VirtualMachine
+from ..._worker.prober import free_ram_for_worker
+from ..._worker.process import Process
+from ..._worker.protocol import decode, encode
+from . import protocol
+from .protocol import Collected, Judge, Judged
+
+_COLLECT_SECONDS, _FINISH_SECONDS = 900.0, 60.0
+_XDIST_VARIABLES = "PYTEST_XDIST_"
+
+
+class BodyChild:
+    """Starts when it is first needed, and again after a test that it did not survive."""
+
+    def __init__(
+        self, config: pytest.Config, target: Target, timeout: float, environ: Mapping[str, str]
+    ) -> None:
+        self._config, self._target, self._timeout = config, target, timeout
+        self._environ = {k: v for k, v in environ.items() if not k.startswith(_XDIST_VARIABLES)}
+        self._import_path = list(sys.path)
+        self._running: tuple[Process, Collected] | None = None
+        self._cleanup = contextlib.ExitStack()
+
+    def collected(self, tick: Callable[[], None]) -> Collected:
+        """Return the tests as collected on the cards. Raise ``Undecidable`` if that fails."""
+        return self._started(tick)[1]
+
+    def judge(self, request: Judge, tick: Callable[[], None]) -> Judged:
+        """Return a test's verdict. Raise ``Undecidable`` if the child cannot give one."""
+        process, collected = self._started(tick)
+        if request.nodeid not in collected.locations:
+            raise Undecidable("no test of this name is collected on the virtual cards")
+        process.send(encode(request))
+        message: object = protocol.Running()
+        try:
+            while isinstance(message, protocol.Running):
+                line = process.receive(self._timeout, free_ram_for_worker(), tick)
+                message = decode(line, protocol.Progress).message
+        except BaseException:
+            self.close(at_once=True)
+            raise
+        if not isinstance(message, Judged) or message.spent:
+            self.close()
+        return message if isinstance(message, Judged) else self.judge(request, tick)
+
+    def close(self, *, at_once: bool = False) -> None:
+        """End the child, after its fixtures' teardown unless ``at_once``, and remove its cards."""
+        running, self._running = self._running, None
+        with self._cleanup:
+            if running and not at_once:
+                running[0].finish(_FINISH_SECONDS)
+
+    def _started(self, tick: Callable[[], None]) -> tuple[Process, Collected]:
+        if self._running is None:
+            try:
+                self._running = self._start(tick)
+            except BaseException as error:
+                self.close()
+                if isinstance(error, Unsupported | OSError):
+                    raise Undecidable(f"the virtual GPU cannot start: {error}") from error
+                raise
+        return self._running
+
+    def _start(self, tick: Callable[[], None]) -> tuple[Process, Collected]:
+        target, invocation = self._target, self._config.invocation_params
+        card = dataclasses.replace(target.device, total_bytes=target.capacity_bytes)
+        machine = VirtualMachine(card, target.count)
+        self._cleanup.callback(machine.close)
+        environ = self._environ | machine.environment(self._environ)
+        environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(target.count)))
+        # Else transformers may ask the Hub to convert a checkpoint, which opens a pull request.
+        environ |= {BODY_VARIABLE: "1", "DISABLE_SAFETENSORS_CONVERSION": "1"}
+        import_path = [*self._import_path, machine.library_folder]
+        process = Process(
+            "pytest_fitcheck._plugin.bodies.child", environ, import_path, invocation.dir
+        )
+        self._cleanup.callback(process.kill)
+        arguments = [str(argument) for argument in invocation.args]
+        if self._config.pluginmanager.has_plugin("pytest_cov"):
+            arguments.insert(0, "--no-cov")
+        process.send(encode(protocol.Start(arguments, target)))
+        timeout = max(self._timeout, _COLLECT_SECONDS)
+        return process, decode(process.receive(timeout, free_ram_for_worker(), tick), Collected)
