@@ -113,7 +113,7 @@ class Checker:
         lock file gives. ``doubt`` says why a dry run would run other code than the test will.
         ``body`` dry-runs the test's own body, in place of the step that the workload describes.
         """
-        target = self._target_for(workload, target)
+        target = self.target_for(workload, target)
         words = open_sizes(workload)
         try:
             workload, lengths = self.settle_length(workload)
@@ -178,7 +178,7 @@ class Checker:
         self, workload: Workload, target: Target, sizes: Sequence[int], effective: int | None = None
     ) -> tuple[int | None, list[SearchStep]]:
         """Predict the largest of ``sizes`` that leaves the headroom free, then confirm it."""
-        target = self._target_for(workload, target)
+        target = self.target_for(workload, target)
         budget = self.settings.limits.budget(target.capacity_bytes)
 
         def at(size: int) -> Workload:
@@ -273,7 +273,7 @@ class Checker:
         """The probe for fallbacks that only go into a reason, which need no real run."""
         return "virtual" if self.settings.probe == "virtual" else "simulate"
 
-    def _target_for(self, workload: Workload, target: Target) -> Target:
+    def target_for(self, workload: Workload, target: Target) -> Target:
         """Return the CPU for a workload that asks for it, since a machine with a card has one."""
         if workload.device != "cpu":
             return target

@@ -11,6 +11,22 @@ def copy_example(name, pytester):
     shutil.copytree(EXAMPLES / name, pytester.path, dirs_exist_ok=True, ignore=ignore)
 
 
+def missing_from(done, block):
+    """The parts of one of the README's summaries that a run did not print."""
+    blocks = (EXAMPLES.parent / "README.md").read_text("utf-8").split("```text\n")[1:]
+    if older("transformers", "5") or older("torch", "2.14"):
+        return []
+    return [part for part in blocks[block].split("```")[0].split("\n\n") if part not in done.out]
+
+
+@virtual_gpu
+def test_the_readmes_first_command(run, pytester):
+    copy_example("unmarked", pytester)
+    done = run("--fitcheck-body", "--fitcheck-target=t4,l4,a100-80gb", "-n2")
+    assert [len(tests) for tests in done.report["lanes"].values()] == [1, 1, 1]
+    assert (done.ret, missing_from(done, 0)) == (0, [])
+
+
 @virtual_gpu
 def test_the_readmes_plan(run, pytester):
     copy_example("gpu", pytester)
@@ -18,9 +34,7 @@ def test_the_readmes_plan(run, pytester):
     assert done.ret == 0
     assert done.verdicts == ["healed", "fits", "too_big", "fits", "fits", "fits"]
     assert [case["engine"] for case in done.cases[:4]] == ["virtual", "meta"] * 2
-    shown = (EXAMPLES.parent / "README.md").read_text("utf-8").split("```text\n")[1].split("```")[0]
-    if not older("transformers", "5") and not older("torch", "2.14"):
-        assert [part for part in shown.split("\n\n") if part not in done.out] == []
+    assert missing_from(done, 1) == []
 
 
 def test_real_and_simulated_runs_agree_and_healed_cases_train(run, pytester):

@@ -54,6 +54,9 @@ def missing(names, text=REFERENCE):
 @pytest.mark.parametrize("source", blocks("python"))
 def test_a_python_example_runs(run, pytester, source):
     (pytester.mkdir("data") / "train.jsonl").write_text('{"text": "One sample."}\n')
+    if "body=True" in source:  # with no card, it runs unchecked
+        run(source=source).assert_outcomes(passed=1)
+        return
     done = run("--fitcheck-fail-on=unknown", "--fitcheck-probe=simulate", source=source)
     assert done.ret == 0
     assert set(done.verdicts) <= ({"unsupported"} if "gpus=" in source else {"fits"})
@@ -70,7 +73,7 @@ def test_an_ini_example_is_accepted(run, pytester, source):
 def test_the_commands_are_accepted(run):
     found = re.findall(r"(?:^|`)pytest (--fitcheck[^`\n]*)", "\n".join(PAGES.values()), re.M)
     assert len(found) > 5
-    for command in set(found):
+    for command in {each for each in found if "-body" not in each}:  # test_examples.py runs it
         assert run(*command.split(), source="def test_it(): pass").ret == 0, command
 
 

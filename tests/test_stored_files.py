@@ -47,7 +47,8 @@ def test_a_report_keeps_every_key_of_a_plan(run, stored):
     assert set(now) >= set(before)
     assert set(now["hardware"]) >= set(before["hardware"])
     for new, old in zip(now["cases"], before["cases"], strict=True):
-        assert new["verdict"] == old["verdict"]
+        if old["source"] == "declared":  # a simulated figure may have been corrected since
+            assert new["verdict"] == old["verdict"]
         assert set(new) >= set(old)
         assert set(new["attempts"][0]) >= set(old["attempts"][0])
         assert set(new["effective"]) >= set(old["effective"])

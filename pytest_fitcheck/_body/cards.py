@@ -120,6 +120,7 @@ class Cards:
 def seed_generators() -> None:
     """Start each body from the same random numbers, whichever ran before it."""
     random.seed(0)
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)  # torch.manual_seed would import dynamo
+    torch.cuda.manual_seed_all(0)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(0)

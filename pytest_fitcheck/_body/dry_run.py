@@ -16,8 +16,7 @@ from .._core.result import SIMULATED, VIRTUAL, Memory, Outcome, Result
 from .._core.units import format_size
 from .._tracing.guesses import undecided
 from .._virtual import runtime, values
-from .._virtual.dry_run import CONTEXT_NOTE
-from .._virtual.findings import Findings, listed, read_findings
+from .._virtual.findings import CONTEXT_NOTE, Findings, listed, read_findings
 from .._virtual.machine import Peak
 from . import body_state, generation, host_memory
 from .cards import SMALL_BYTES, Cards, seed_generators

@@ -57,7 +57,6 @@ def _add(path: Path, *, exists: bool) -> None:
     path = path.resolve()
     if path.is_relative_to(scratch_folder()) or path.is_char_device() or path in _listed:
         return
-    _listed.add(path)
     backup = path.with_name(f".{path.name}.{os.urandom(6).hex()}.backup") if exists else None
     # A new folder with a config and no weights would break a later run that finds it.
     removed = path.parent if path.parent in _made_folders and not backup else path
@@ -65,6 +64,7 @@ def _add(path: Path, *, exists: bool) -> None:
         journal.write(json.dumps([str(removed), backup and str(backup)]) + "\n")
     if backup:
         path.rename(backup)
+    _listed.add(path)  # only now, or the backup would count as a copy of it
 
 
 def _audit(event: str, arguments: tuple[object, ...]) -> None:

@@ -53,7 +53,7 @@ def profile(inspect: Inspect) -> Hardware:
     driver = nvml.read_driver()
     present = nvml.visible(driver.cards, os.environ.get("CUDA_VISIBLE_DEVICES"))
     build, found = _torch_build(), Accelerators()
-    if present or sys.platform == "darwin" or not _is_cpu_build(build):
+    if present or sys.platform == "darwin" or _may_find_a_card(build):
         visibility = {name: os.environ.get(name) for name in _VISIBILITY}
         uuids = [card.uuid for card in driver.cards]
         found = inspect(Fingerprint(host.boot_id(), driver.version, uuids, visibility, build))
@@ -97,6 +97,19 @@ def _torch_build() -> str:
     except (OSError, ValueError):
         pass
     return ""
+
+
+def _may_find_a_card(build: str) -> bool:
+    """Return whether torch could find a card that NVML does not list, which takes seconds to try.
+
+    On Linux, CUDA reaches a card through a device file: ``/dev/nvidia*``, ``/dev/nv*`` on a
+    Jetson, or ``/dev/dxg`` under WSL.
+    """
+    if _is_cpu_build(build):
+        return False
+    if sys.platform != "linux" or re.search(_OTHER_BACKEND, build, re.MULTILINE):
+        return True
+    return any(re.match("nv(?!me|ram)|dxg", path.name) for path in Path("/dev").iterdir())
 
 
 def _is_cpu_build(build: str) -> bool:

@@ -74,7 +74,7 @@ def decide_item(
     doubt = None if workload.body else changed_by_setup(item, workload)
 
     def decide(asked: Workload, target: Target, max_batch: int = MAX_BATCH) -> Decision:
-        recorded = recorded_need(item, settings, machine, target)
+        recorded = recorded_need(item, settings, machine, checker.target_for(asked, target))
         if asked.body:
             return bodies.decide(item.nodeid, workload, asked, target, recorded)
         return checker.decide(

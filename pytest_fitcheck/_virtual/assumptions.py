@@ -40,6 +40,19 @@ def assume_result(
             _assume_choice(name, args, outputs)
     elif (truth := _truth(name, args, states)) is not None:
         values.set_state(outputs[0], ALL_TRUE if truth else ALL_FALSE)
+    elif "_and" in name or "_or" in name:
+        _settle(tensors_in(args), outputs[0], deciding="_or" in name)
+
+
+def _settle(operands: list[Tensor], output: Tensor, *, deciding: bool) -> None:
+    """Give ``x & False`` and ``x | True`` their values. A search at its limit ends that way."""
+    if output.dtype != torch.bool or not values.is_small(output):
+        return None
+    for operand in filter(values.is_small, operands):
+        state = values.state_of(operand)
+        if state >= ASSUMED and bool((values.on_host(operand).bool() == deciding).all()):
+            values.on_host(output).fill_(deciding)
+            return values.set_state(output, state)
 
 
 def _assume_choice(name: str, args: Sequence[object], outputs: Sequence[Tensor]) -> None:

@@ -25,13 +25,7 @@ from .._simulator.cluster import fake_group
 from .._tracing.guesses import VALUE_ERRORS, assumption_note, undecided
 from . import kernels, runtime, values
 from .context import VirtualBuildContext
-from .findings import Findings, listed, read_findings
-
-# benchmarks/scripts.py gives these figures.
-CONTEXT_NOTE = (
-    "the need has the catalogue's size of the CUDA context; in published runs, a real card held a "
-    "median of 0.2 GiB more beyond torch's counters, and at worst 2.2 GiB"
-)
+from .findings import CONTEXT_NOTE, Findings, listed, read_findings
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _MAX_NAMED = 3
+# benchmarks/scripts.py gives these figures.
+CONTEXT_NOTE = (
+    "the need has the catalogue's size of the CUDA context; in published runs, a real card held a "
+    "median of 0.2 GiB more beyond torch's counters, and at worst 2.2 GiB"
+)
 
 
 @dataclass(frozen=True)

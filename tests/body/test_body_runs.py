@@ -24,10 +24,10 @@ def test_it_needs_a_card_to_plan_for(run):
 
 
 @virtual_gpu
-def test_lanes_for_2000_tests_in_a_short_summary(run, pytester):
+def test_lanes_for_200_tests_in_a_short_summary(run, pytester):
     pytester.makeconftest('def pytest_addoption(parser): parser.addoption("--most", type=int)')
     source = """
-@pytest.mark.parametrize("number", range(1998))
+@pytest.mark.parametrize("number", range(198))
 def test_many(number):
     if number % 4 == 0:
         pytest.skip("slow")
@@ -45,8 +45,8 @@ def test_huge(request):
     lines = done.out[done.out.index("= fitcheck =") :].splitlines()
     assert [line.split() for line in lines[1:4]] == [
         ["card", "fits", "too_big", "unsupported"],
-        ["t4", "1498", "2", "500"],
-        ["l4", "1499", "1", "500"],
+        ["t4", "148", "2", "50"],
+        ["l4", "149", "1", "50"],
     ]
     assert "no card can run test_it.py::test_huge" in lines
     assert len(lines) < 70

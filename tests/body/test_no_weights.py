@@ -21,12 +21,19 @@ class Hub(BaseHTTPRequestHandler):
         path = self.server.folder.joinpath(*found.groups()) if found else None
         exists = bool(path and path.is_file())
         body = path.read_bytes() if exists else b""
+        if listing := re.match(r"/api/models/org/(\w+)(/tree)?", self.path):
+            files = [
+                {"type": "file", "path": p.name, "rfilename": p.name, "size": 1, "oid": "0"}
+                for p in (self.server.folder / listing[1]).iterdir()
+            ]
+            info = {"id": listing[1], "sha": COMMIT, "siblings": files}
+            exists, body = True, json.dumps(files if listing[2] else info).encode()
         if part := re.match(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
             body = body[int(part[1]) : int(part[2]) + 1]
         self.send_response(404 if not exists else 206 if part else 200)
         self.send_header("X-Error-Code", "" if exists else "EntryNotFound")
         self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", "-".join(found.groups()) if found else "")
+        self.send_header("ETag", re.sub(r"\W", "-", str(path))[-60:])
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.command == "GET":
@@ -90,6 +97,7 @@ def test_generation():
     tokens = model.generate(torch.ones(1, 4, dtype=torch.long, device="cuda"), max_new_tokens=9)
     assert tokens.shape[1] <= 13
     torch.empty(tokens.shape[1] * 2**28, device="cuda")
+    model.generate(tokens, max_new_tokens=3, num_beams=2)
 """
 
 

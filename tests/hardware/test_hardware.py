@@ -1,5 +1,6 @@
 """The profile, with what the virtual GPU cannot show faked. NVIDIA cards are in gpu/."""
 
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -119,6 +120,7 @@ def test_an_empty_profile_is_cached_by_visibility_and_only_for_nvidia(
 ):
     monkeypatch.setattr(hardware, "_torch_build", lambda: build)
     monkeypatch.setattr(nvml, "read_driver", nvml.Driver)
+    monkeypatch.setattr(hardware.Path, "iterdir", lambda _: [hardware.Path("/dev/nvhost-gpu")])
     prober, asked = Prober(Cache(tmp_path), timeout=9), []
     answer = Inspected(Accelerators())
     monkeypatch.setattr(prober._card_worker, "ask", lambda *a, **k: asked.append(a) or answer)
@@ -126,3 +128,11 @@ def test_an_empty_profile_is_cached_by_visibility_and_only_for_nvidia(
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
         hardware.profile(prober.inspect)
     assert len(asked) == asks
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /dev")
+def test_torch_is_not_asked_where_cuda_has_no_device_file(monkeypatch):
+    monkeypatch.setattr(hardware, "_torch_build", lambda: "cuda = '13.0'")
+    monkeypatch.setattr(nvml, "read_driver", nvml.Driver)
+    monkeypatch.setattr(hardware.Path, "iterdir", lambda _: [hardware.Path("/dev/nvme0")])
+    assert hardware.profile(lambda _: pytest.fail("a worker was asked")).count == 0

@@ -173,3 +173,12 @@ def test_a_load_takes_one_tensor_at_a_time_and_no_hub_kernels_unless_asked(
     assert seen.get("use_kernels") is (None if asked else False)
     notes = simulate(Workload(tmp_path)).notes
     assert any("kernels from the Hub" in note for note in notes) == bool(asked)
+
+
+def test_a_config_that_is_a_plain_dict_is_left_alone():
+    from pytest_fitcheck._steps.steps import _disable_layer_drop
+
+    model = torch.nn.Linear(1, 1)
+    model.config, model.layerdrop = {"layerdrop": 0.5}, 0.5
+    _disable_layer_drop(model)
+    assert (model.config, model.layerdrop) == ({"layerdrop": 0.5}, 0)

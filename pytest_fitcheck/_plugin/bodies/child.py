@@ -32,7 +32,6 @@ def main() -> None:
     requests, reply = open_channel()
     start = decode(requests.readline(), protocol.Start)
     sys.argv[:] = ["pytest", *start.arguments]
-    hub.install()
     sources = Sources(ignored=str(scratch_folder()))
     with sources.watching():
         pytest.main(start.arguments, plugins=[_ChildHooks(start.target, requests, reply, sources)])
@@ -56,6 +55,7 @@ class _ChildHooks:
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
         sys.meta_path.insert(0, RewritingFinder(early_config))
+        hub.install()  # not sooner: pytest's finder would hide huggingface_hub's import from it
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, int, int]:

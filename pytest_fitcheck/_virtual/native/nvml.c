@@ -1,6 +1,7 @@
 // NVML, which lists every card whether it is visible or not. A card's handle is its index plus one.
 #include "virtual_gpu.h"
 #include <stdio.h>
+#include <sched.h>
 #include <string.h>
 
 enum { INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
@@ -89,3 +90,8 @@ int nvmlDeviceGetComputeRunningProcesses_v2(intptr_t handle, unsigned *room, cha
 ALIAS(nvmlDeviceGetComputeRunningProcesses_v3, nvmlDeviceGetComputeRunningProcesses_v2);
 
 int nvmlDeviceGetGraphicsRunningProcesses_v3(intptr_t handle, unsigned *count) { return *count = 0, 0; }
+
+// Every core is as near to a virtual card as any other.
+int nvmlDeviceGetCpuAffinity(intptr_t handle, unsigned words, unsigned long *cores) {
+  return memset(cores, 0, words * sizeof *cores), sched_getaffinity(0, words * sizeof *cores, (cpu_set_t *)cores) < 0 ? NOT_SUPPORTED : 0;
+}
