@@ -7,7 +7,7 @@ from transformers import AutoModelForSeq2SeqLM
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.mark.parametrize("rows", [2, 6, 16])
+@pytest.mark.parametrize("rows", [2, 8, 16])
 def test_fine_tuning(rows):
     model = AutoModelForSeq2SeqLM.from_pretrained("facebook/bart-large-cnn").cuda().train()
     optimizer = torch.optim.AdamW(model.parameters())

@@ -52,7 +52,7 @@ def _settle(operands: list[Tensor], output: Tensor, *, deciding: bool) -> None:
         state = values.state_of(operand)
         if state >= ASSUMED and bool((values.on_host(operand).bool() == deciding).all()):
             values.on_host(output).fill_(deciding)
-            return values.set_state(output, state)
+            values.set_state(output, state)
 
 
 def _assume_choice(name: str, args: Sequence[object], outputs: Sequence[Tensor]) -> None:

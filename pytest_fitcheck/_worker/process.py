@@ -25,6 +25,7 @@ from .._core.units import format_size
 _LOG = logging.getLogger("pytest_fitcheck")
 _PREFIX = b"fitcheck:"  # tells a reply from whatever a start-up script has printed
 _POLL_SECONDS = 0.1
+_LIST_SECONDS = 1.0  # finding a process's children reads all of /proc
 _BOOTSTRAP = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {} import main; main()"
 # Its input closes when this process dies, however it dies. Unlike a thread of the worker,
 # it cannot be held up by a kernel that never returns.
@@ -68,6 +69,8 @@ class Process:
             start_new_session=True,
         )
         self.pid = self._process.pid
+        self._family: list[psutil.Process] = []
+        self._listed_at = -_LIST_SECONDS
         self._guard = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _GUARD, str(self.pid)],
             stdin=subprocess.PIPE,
@@ -150,13 +153,16 @@ class Process:
 
     def _resident(self) -> int:
         """Return the RAM of the process and its children, without the files that they all map."""
+        if time.monotonic() > self._listed_at + _LIST_SECONDS:
+            self._listed_at = time.monotonic()
+            with contextlib.suppress(psutil.Error):
+                worker = psutil.Process(self.pid)
+                self._family = [worker, *worker.children(recursive=True)]
         total = 0
-        with contextlib.suppress(psutil.Error):
-            worker = psutil.Process(self.pid)
-            for process in (worker, *worker.children(recursive=True)):
-                with contextlib.suppress(psutil.Error):
-                    memory = process.memory_info()
-                    total += memory.rss - getattr(memory, "shared", 0)
+        for process in self._family:
+            with contextlib.suppress(psutil.Error):
+                memory = process.memory_info()
+                total += memory.rss - getattr(memory, "shared", 0)
         return total
 
     def _crash_error(self) -> Undecidable:
