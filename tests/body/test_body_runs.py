@@ -86,6 +86,17 @@ def test_a_hang_and_a_broken_file_leave_the_other_tests_their_verdicts(run, pyte
     assert done.ret == 1
 
 
+@virtual_gpu
+def test_an_interrupted_plan_reports_its_verdicts_so_far(run):
+    source = """
+def test_first(): take(1)
+def test_interrupts(): os.kill(os.getppid(), signal.SIGINT), time.sleep(60)
+def test_last(): pass
+"""
+    done = run(*BODY, source="import os, signal" + TAKE + source, fresh=True)
+    assert (done.ret, done.verdicts) == (pytest.ExitCode.INTERRUPTED, ["fits"])
+
+
 MARKED = """
 @pytest.mark.fits(body=True)
 def test_too_big():

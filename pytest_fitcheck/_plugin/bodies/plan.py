@@ -62,7 +62,16 @@ class BodyPlanHooks:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        self._judge_all(session.config)
+        try:
+            self._judge_all(session.config)
+        except KeyboardInterrupt:
+            self._report_all(session, interrupted=True)
+            raise
+        self._report_all(session, interrupted=False)
+        return True
+
+    def _report_all(self, session: pytest.Session, *, interrupted: bool) -> None:
+        """Report the collection and each test, or after an interruption those with a verdict."""
         found = [queue.collected for queue in self._queues if queue.collected]
         problems = {problem.nodeid: problem for each in found for problem in each.problems}
         locations = {k: v for each in found for k, v in each.locations.items()}
@@ -76,8 +85,8 @@ class BodyPlanHooks:
                 continue
             session.ihook.pytest_collectreport(report=report)
         for nodeid, location in locations.items():
-            self._report(session, nodeid, location)
-        return True
+            if not interrupted or any(nodeid in queue.judged for queue in self._queues):
+                self._report(session, nodeid, location)
 
     def _judge_all(self, config: pytest.Config) -> None:
         """Work through the targets in turn, with ``children`` threads, and show the progress."""
@@ -144,8 +153,10 @@ class BodyPlanHooks:
         return Judged(dict(describe_case(case, ParsedMarks(workload, {}), kind)))
 
     def _absent(self, queue: _Queue, nodeid: str) -> Judged:
-        """Return the case of a test that was collected for other cards only."""
-        for problem in queue.collected.problems if queue.collected else ():
+        """Return the case of a test that was collected for other cards only, or not reached."""
+        if queue.collected is None or nodeid in queue.collected.locations:
+            return self._unjudged(queue, Verdict.UNKNOWN, "the plan was interrupted")
+        for problem in queue.collected.problems:
             if nodeid.startswith(f"{problem.nodeid}::"):
                 if not problem.skipped:
                     return self._unjudged(queue, Verdict.UNKNOWN, "its file could not be collected")
