@@ -39,7 +39,7 @@ class _Queue:
         self.collected: Collected | None = None
         self.waiting: collections.deque[str] = collections.deque()
         self.judged: dict[str, Judged] = {}
-        self.running = "collecting"
+        self.running = ""
 
 
 class BodyPlanHooks:
@@ -55,6 +55,7 @@ class BodyPlanHooks:
         self._children = children
         self._queues = [_Queue(machine.named_target(name)) for name in settings.targets]
         self._lock, self._stopping = threading.Lock(), threading.Event()
+        self._turns = threading.Semaphore(children)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> bool:
@@ -89,9 +90,12 @@ class BodyPlanHooks:
                 self._report(session, nodeid, location)
 
     def _judge_all(self, config: pytest.Config) -> None:
-        """Work through the targets in turn, with ``children`` threads, and show the progress."""
+        """Work through the targets in turn, and show the progress.
+
+        One more child than may run tests is started, so that it has collected when its turn comes.
+        """
         started, per_target = time.monotonic(), -(-self._children // len(self._queues))
-        with futures.ThreadPoolExecutor(self._children) as pool:
+        with futures.ThreadPoolExecutor(self._children + 1) as pool:
             pending = {
                 pool.submit(self._serve, config, queue)
                 for queue in self._queues
@@ -121,11 +125,13 @@ class BodyPlanHooks:
                 if queue.collected is None:
                     queue.collected = collected
                     queue.waiting.extend(collected.locations)
-            while nodeid := self._next(queue):
-                try:
-                    queue.judged[nodeid] = child.judge(Judge(nodeid), self._tick)
-                except Undecidable as error:
-                    queue.judged[nodeid] = self._unjudged(queue, Verdict.UNKNOWN, str(error))
+            with self._turns:
+                while nodeid := self._next(queue):
+                    try:
+                        queue.judged[nodeid] = child.judge(Judge(nodeid), self._tick)
+                    except Undecidable as error:
+                        queue.judged[nodeid] = self._unjudged(queue, Verdict.UNKNOWN, str(error))
+                child.close()  # its fixtures end before the next child's begin
         finally:
             child.close(at_once=self._stopping.is_set())
 
@@ -140,7 +146,7 @@ class BodyPlanHooks:
             raise futures.CancelledError
 
     def _status(self) -> str:
-        queue = next((queue for queue in self._queues if queue.running), self._queues[-1])
+        queue = max(self._queues, key=lambda queue: (bool(queue.running), not queue.collected))
         if queue.collected is None:
             return f"collecting on the virtual {queue.target.label}"
         done = f"{len(queue.judged)} of {len(queue.collected.locations)} tests"
