@@ -38,12 +38,12 @@ def timed(work: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def simulation(size: str, rounds: int = 3, **fields: Any) -> float:
+def simulation(size: str, rounds: int = 5, **fields: Any) -> float:
     """The median of some round trips to a started worker, with no trace or result reused."""
     workload = Workload(llama(size), **fields)
 
     def once() -> None:
-        checker = make_checker(CheckerSettings(), worker=WORKER)
+        checker = make_checker(CheckerSettings(probe="simulate"), worker=WORKER)
         result = checker.probe(workload, checker.machine.named_target(f"{workload.gpus or 1}xh200"))
         assert result.memory is not None, result.message
 

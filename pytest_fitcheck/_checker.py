@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -232,9 +233,11 @@ class Checker:
         body: Probe | None,
     ) -> Result:
         try:
-            require_trainable(workload)
-            if workload.dataset and not Path(workload.dataset).expanduser().is_file():
-                raise InvalidInput(f"dataset {workload.dataset} is not a file")
+            model = workload.model
+            if not (isinstance(model, str) and os.path.isfile(f"{model}/adapter_config.json")):  # noqa: PTH113
+                require_trainable(workload)
+            if workload.dataset and not Path(workload.dataset).expanduser().exists():
+                raise InvalidInput(f"dataset {workload.dataset} is not a file or a folder")
             require_support(workload, target, self.machine.optional_versions)
             declared = declared_result(workload, target, recorded)
             if (workload.model is None and not body) or declared.outcome is Outcome.OOM:

@@ -2,37 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import Counter
 
 from .._core.result import Memory, source_of
-from .._core.units import GIB
-from .caching import ROUND_LARGE, UNLIMITED, Block, CachingAllocator, PlainAllocator
-from .reductions import staging_bytes
+from .caching import ROUND_LARGE, UNLIMITED
+from .passes import Pass, Passes
 from .runtime import Runtime
-from .trace import (
-    CATEGORIES,
-    EMPTY_CACHE,
-    GRADIENTS,
-    OPTIMIZER_STATE,
-    REDUCTION,
-    WEIGHTS,
-    WORKSPACE,
-    Allocation,
-    Trace,
-)
+from .trace import CATEGORIES, GRADIENTS, OPTIMIZER_STATE, WEIGHTS, Trace
 
 _TIMELINE_POINTS = 48
-_WARMUP_MARGIN = int(1.2 * GIB)  # transformers' caching_allocator_warmup leaves this free
-
-
-@dataclass
-class _Replay:
-    """The allocator's counters after each event of one replay, and each allocation's block size."""
-
-    overflowed: bool
-    allocated: list[int]
-    reserved: list[int]
-    sizes: dict[Allocation, int]
 
 
 def replay(trace: Trace, runtime: Runtime, capacity: int | None, engine: str) -> Memory:
@@ -43,85 +21,49 @@ def replay(trace: Trace, runtime: Runtime, capacity: int | None, engine: str) ->
     overflows, the peaks are those on a device that is large enough.
     """
     limit = UNLIMITED if capacity is None else capacity - runtime.context_bytes
-    run = _run(trace, runtime, limit)
+    passes = Passes(trace, runtime)
+    run = passes.run(limit)
     if not runtime.caching:
         need = max(run.allocated, default=0)
     elif run.overflowed:
-        need, run = _smallest(trace, runtime, max(run.reserved))
+        need, run = _smallest(passes, max(run.reserved))
     else:
-        need = max(run.reserved, default=0)
-        smaller, _ = _smallest(trace, runtime, max(run.allocated, default=0))
-        need = min(need, smaller)
-    return _figures(trace, run, runtime, need + runtime.context_bytes, engine)
+        smaller, _ = _smallest(passes, max(run.allocated, default=0))
+        need = min(max(run.reserved, default=0), smaller)
+    return _figures(trace, passes, run, need + runtime.context_bytes, engine)
 
 
-def _smallest(trace: Trace, runtime: Runtime, limit: int) -> tuple[int, _Replay]:
-    """Raise ``limit`` by what each replay lacks until one completes, and return both."""
-    while (run := _run(trace, runtime, limit)).overflowed:
+def _smallest(passes: Passes, limit: int) -> tuple[int, Pass]:
+    """Raise ``limit`` by what each pass lacks until one completes, and return both."""
+    while (run := passes.run(limit)).overflowed:
         limit = max(max(run.reserved), limit + ROUND_LARGE)
     return limit, run
 
 
-def _run(trace: Trace, runtime: Runtime, limit: int) -> _Replay:
-    """Replay a trace once, on an allocator that may reserve ``limit`` bytes."""
-    allocator = (CachingAllocator if runtime.caching else PlainAllocator)(runtime.allocator, limit)
-    live: dict[Allocation, Block] = {}
-    run = _Replay(False, [], [], {})
-    for event in trace.events:
-        block = live.pop(event, None)
-        if block is not None:
-            allocator.free(block)
-        elif event.kind == EMPTY_CACHE:
-            allocator.empty_cache()
-        else:
-            size = _size(event, runtime, limit) if event.kind else event.size
-            if size > 0:
-                live[event] = block = allocator.allocate(size, event.stream)
-                run.sizes[event] = block.size
-        run.allocated.append(allocator.allocated)
-        run.reserved.append(allocator.reserved)
-    run.overflowed = allocator.overflowed
-    return run
-
-
-def _size(event: Allocation, runtime: Runtime, limit: int) -> int:
-    """Return the bytes of an allocation whose size depends on the device."""
-    if event.kind == WORKSPACE:
-        return runtime.workspace_bytes
-    if event.kind == REDUCTION:
-        return staging_bytes(event.size, event.columns, runtime.chip) if runtime.chip else 0
-    # What is left is transformers' warm-up block, which only a caching allocator gets.
-    if not runtime.caching:
-        return 0
-    total = limit + runtime.context_bytes
-    # Only a cap makes a device smaller than the margin, and transformers does not see caps.
-    return min(event.size, total - _WARMUP_MARGIN) if total > _WARMUP_MARGIN else event.size
-
-
-def _figures(trace: Trace, run: _Replay, runtime: Runtime, required: int, engine: str) -> Memory:
+def _figures(trace: Trace, passes: Passes, run: Pass, required: int, engine: str) -> Memory:
     """Return a replay's peaks, breakdown and timeline. The peaks are those of the last step."""
     events, allocated, reserved = trace.events, run.allocated, run.reserved
     if not events:
         return Memory(source=source_of(engine), engine=engine, required_bytes=required)
     start = max(trace.last_step - 1, 0)  # a reset leaves the counters at what is live
-    peak = max(range(start, len(events)), key=allocated.__getitem__)
+    peak = allocated.index(max(allocated[start:]), start)
     peak_reserved = max(reserved[start:])
 
     phases: dict[str, int] = {}
-    seen: set[Allocation] = set()
-    highest = 0
-    for index, event in enumerate(events):
-        if event not in seen and (event.phase == "load" or index > start):
-            phases[event.phase] = max(phases.get(event.phase, 0), allocated[index])
-            highest = max(highest, index, key=allocated.__getitem__)
-        seen.add(event)
+    highest = made = 0
+    for index, number in enumerate(passes.events):
+        if number == made:
+            made, phase, level = made + 1, events[index].phase, allocated[index]
+            if (index > start or phase == "load") and level > phases.get(phase, -1):
+                phases[phase] = level
+                highest = index if level > allocated[highest] else highest
 
-    breakdown = _live_by_category(events[: peak + 1], run.sizes)
+    breakdown = _live_by_category(passes, run, peak + 1)
     breakdown["cached_free"] = peak_reserved - allocated[peak]
-    breakdown["context"] = runtime.context_bytes
+    breakdown["context"] = passes.runtime.context_bytes
     resident = sum(breakdown[name] for name in (WEIGHTS, OPTIMIZER_STATE, "context"))
     first_update = next((i for i, e in enumerate(events) if e.category == OPTIMIZER_STATE), 0)
-    resident += _live_by_category(events[:first_update], run.sizes)[GRADIENTS]
+    resident += _live_by_category(passes, run, first_update)[GRADIENTS]
 
     stride = -(-len(events) // _TIMELINE_POINTS)
     return Memory(
@@ -141,14 +83,10 @@ def _figures(trace: Trace, run: _Replay, runtime: Runtime, required: int, engine
     )
 
 
-def _live_by_category(events: list[Allocation], sizes: dict[Allocation, int]) -> dict[str, int]:
-    live: set[Allocation] = set()
-    for event in events:
-        if event in live:
-            live.remove(event)
-        else:
-            live.add(event)
+def _live_by_category(passes: Passes, run: Pass, end: int) -> dict[str, int]:
+    """Return the bytes of each category that are allocated before the event at ``end``."""
     totals = dict.fromkeys(CATEGORIES, 0)
-    for event in live:
-        totals[event.category] += sizes.get(event, 0)
+    for number, times in Counter(passes.events[:end]).items():
+        if times == 1:
+            totals[passes.allocations[number].category] += run.block_sizes[number]
     return totals

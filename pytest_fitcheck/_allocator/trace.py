@@ -16,12 +16,14 @@ TENSOR, WORKSPACE, WARMUP, EMPTY_CACHE, REDUCTION = range(5)
 class Allocation:
     """One storage. It appears in a trace once when it is made, and again when it is freed."""
 
-    __slots__ = ("category", "columns", "kind", "module", "phase", "size", "stream")
+    __slots__ = ("category", "columns", "kind", "layer", "module", "phase", "size", "stream")
 
     def __init__(
         self, size: int, phase: str, category: str, module: str, kind: int = TENSOR, stream: int = 0
     ):
         self.stream = stream
+        self.layer = 0
+        """In the trace of a shortened model: the layer that it belongs to."""
         self.columns = 0
         """For a ``REDUCTION``: the columns that it sums. Its ``size`` is the number of rows."""
         self.size = size

@@ -42,6 +42,7 @@ class Strategy(StrEnum):
     # These check whether a later saving has made an earlier one unnecessary.
     TAKE_BACK_BATCH_SIZE = "take back batch_size"
     TAKE_BACK_CHECKPOINTING = "take back checkpointing"
+    TAKE_BACK_ATTENTION = "take back attention"
     TAKE_BACK_SEQ_LEN = "take back seq_len"
 
 

@@ -38,6 +38,23 @@ TASKS = {
     "token-classification": "AutoModelForTokenClassification",
     "question-answering": "AutoModelForQuestionAnswering",
 }
+# The Trainer's names for bitsandbytes' optimizers, each with its class and the bits of its state.
+BITSANDBYTES_OPTIMIZERS = {
+    **{
+        f"{paged}{kind.lower()}_{bits}bit": (kind, bits)
+        for kind in ("AdamW", "Lion", "AdEMAMix")
+        for paged in ("", "paged_")
+        for bits in (8, 32)
+    },
+    **{f"rmsprop_bnb_{bits}bit": ("RMSprop", bits) for bits in (8, 32)},
+}
+_OPTIMIZER_SPELLINGS = {
+    "adamw-torch": "adamw",
+    "adamw-torch-fused": "adamw_fused",
+    "adamw-bnb-8bit": "adamw_8bit",
+    "ademamix": "ademamix_32bit",
+    "rmsprop-bnb": "rmsprop_bnb_32bit",
+}
 DEVICES = ("any", "gpu", "cuda", "rocm", "xpu", "mps", "cpu")
 HEALABLE = (
     "batch_size",
@@ -200,6 +217,14 @@ def _lora_targets(field: str, value: object) -> str | tuple[str, ...]:
     raise InvalidInput(f"{field} must be a list of module names or one pattern, not {value!r}")
 
 
+def _image_size(field: str, value: object) -> int | tuple[int, ...]:
+    if isinstance(value, list | tuple) and len(value) == 2:
+        return tuple(require_count(f"each side in {field}", side) for side in value)
+    if not hasattr(value, "__index__"):
+        raise InvalidInput(f"{field} must be a side or (height, width), in pixels, not {value!r}")
+    return require_count(field, value)
+
+
 def _heal(field: str, value: object) -> bool | str | tuple[str, ...]:
     if isinstance(value, bool):
         return value
@@ -257,7 +282,11 @@ PARSERS: dict[str, Parser] = {
     "new_tokens": require_count,
     "lora": _lora,
     "lora_targets": _lora_targets,
-    "optimizer": _choice("adamw", "adamw_fused", "adamw_8bit", "adafactor", "sgd"),
+    "optimizer": _choice(
+        *("adamw", "adamw_fused", "adafactor", "sgd", "adagrad", "rmsprop"),
+        *BITSANDBYTES_OPTIMIZERS,
+        spellings=_OPTIMIZER_SPELLINGS,
+    ),
     "gradient_checkpointing": _flag,
     "attention": _choice("eager", "sdpa", "flash_attention_2"),
     "probe_weights": _choice("random", "pretrained"),
@@ -277,4 +306,5 @@ PARSERS: dict[str, Parser] = {
     "loss_parallel": _flag,
     "heal": _heal,
     "body": _flag,
+    "image_size": _image_size,
 }

@@ -116,4 +116,6 @@ class Result:
     """From a safety check: why changing each of these fields may change what is computed."""
     fused_by: str | None = None
     """The packages whose fused kernels a card may use, where this run took torch's own code."""
+    could_use_sdpa: bool = False
+    """The model ran eager attention, and supports sdpa."""
     cached: bool = False

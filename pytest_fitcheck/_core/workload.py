@@ -54,6 +54,7 @@ class Workload:
     loss_parallel: bool = False
     heal: bool | str | Sequence[str] | None = None
     body: bool = False
+    image_size: int | Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         self._set_fields(dict(vars(self)))
@@ -90,7 +91,7 @@ class Workload:
         return fields | {name: _as_json_data(fields[name]) for name in _NOT_PLAIN}
 
 
-_NOT_PLAIN = ("model", "inputs", "step", "lora_targets", "device", "heal")
+_NOT_PLAIN = ("model", "inputs", "step", "lora_targets", "device", "heal", "image_size")
 DEFAULTS: dict[str, object] = {field.name: field.default for field in dataclasses.fields(Workload)}
 
 

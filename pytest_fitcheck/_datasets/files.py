@@ -1,4 +1,4 @@
-"""Choosing the reader for a file."""
+"""Finding a dataset's files, and choosing the reader for each."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._core.errors import InvalidInput
-from .decoding import detect_encoding, lines
+from .decoding import detect_encoding, lines, open_bytes, open_text, read_block, suffix_of
 from .json_files import read_json
-from .parquet import read_parquet
+from .parquet import read_arrow, read_parquet
 from .records import FIELDS, field_name
 from .tables import read_table
 
@@ -18,25 +18,57 @@ _TABLES = (".csv", ".tsv", ".tab")
 _TEXT = (".txt", ".text", ".md", ".raw", "")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _LFS_POINTER = "version https://git-lfs"
+# What the datasets library and the Hub put beside the data.
+_NOT_DATA = re.compile(
+    r"[._].*|.*\.md|README.*|LICENSE.*|cache-.*\.arrow|(dataset_(infos?|dict)|state)\.json"
+)
+
+
+def shards_of(path: Path) -> list[Path]:
+    """Return a dataset's files: the one named, or a folder's. Text files count only on their own.
+
+    Raise ``InvalidInput`` if there are none.
+    """
+    if not path.exists():
+        raise InvalidInput(f"dataset {path} does not exist")
+    if not path.is_dir():
+        return [path]
+    files = [entry for entry in _entries(path) if not entry.is_dir()]
+    for suffixes in ((*_JSON, *_TABLES, ".parquet", ".arrow"), _TEXT):
+        if found := [file for file in files if suffix_of(file) in suffixes]:
+            return found
+    raise InvalidInput(f"dataset {path} is a folder with no data file in it")
+
+
+def watched_paths(dataset: str) -> list[str]:
+    """Return the files and folders to watch for a change in a dataset."""
+    return [dataset, *map(str, _entries(Path(dataset)))]
+
+
+def _entries(folder: Path) -> list[Path]:
+    """Return what a folder holds at any depth, but for what is hidden or describes the data."""
+    found = sorted(folder.rglob("*"))
+    return [e for e in found if not any(map(_NOT_DATA.fullmatch, e.relative_to(folder).parts))]
 
 
 def read_file(path: Path, text_field: str | None) -> tuple[str, Iterator[tuple[int, object]]]:
-    """Return the file's format, and its records, each with its line (in Parquet, its row).
+    """Return the file's format, and its records, each with its line or row.
 
-    Raise ``InvalidInput`` if the file is missing or is not a dataset of a known type.
+    Raise ``InvalidInput`` if the file is not a dataset of a known type.
     """
     if not path.is_file():
-        problem = "is a folder; name one file in it" if path.is_dir() else "does not exist"
-        raise InvalidInput(f"dataset {path} {problem}")
-    suffix = path.suffix.lower()
-    with path.open("rb") as file:
-        start = file.read(len(_LFS_POINTER))
+        raise InvalidInput(f"dataset {path} is not a plain file")
+    suffix = suffix_of(path)
+    with open_bytes(path) as file:
+        start = read_block(path, file, len(_LFS_POINTER))
     if start == _LFS_POINTER.encode():
         raise InvalidInput(f"{path} is a Git LFS pointer; fetch the data with 'git lfs pull'")
     if suffix == ".parquet" or start.startswith(b"PAR1\x15"):
         return "parquet", read_parquet(path)
+    if suffix == ".arrow":
+        return "arrow", read_arrow(path)
     encoding = detect_encoding(path)
-    with path.open(encoding=encoding) as text:
+    with open_text(path, encoding) as text:
         head = text.read(4096)
     if suffix in _JSON or _JSON_START.match(head):
         return read_json(path, encoding)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TextIO
 
 from .._core.errors import InvalidInput
-from .decoding import MAX_RECORD, TOO_LARGE, error_at, lines
+from .decoding import MAX_RECORD, TOO_LARGE, error_at, lines, open_text, suffix_of
 from .records import FIELDS, field_name, is_turn
 
 _DECODE = json.JSONDecoder(strict=False).raw_decode
@@ -24,7 +24,7 @@ _MARGIN = 32  # a number or an error this near the buffer's end may be due to a 
 
 def read_json(path: Path, encoding: str) -> tuple[str, Iterator[tuple[int, object]]]:
     """Return "json" or "jsonl", going by the file's content, and its records with their lines."""
-    with path.open(encoding=encoding) as file:
+    with open_text(path, encoding) as file:
         stream = _Stream(path, file)
         if stream.peek() == "[":
             if not is_turn(next(stream.items(), (0, None))[1]):
@@ -32,7 +32,7 @@ def read_json(path: Path, encoding: str) -> tuple[str, Iterator[tuple[int, objec
         elif stream.peek() == "{":
             preview = {key: stream.preview() for key in stream.keys()}  # noqa: SIM118
             # In JSON Lines, a lone object is a record and never wraps an array of them.
-            json_lines = path.suffix.lower() in (".jsonl", ".ndjson")
+            json_lines = suffix_of(path) in (".jsonl", ".ndjson")
             if (
                 not json_lines
                 and not stream.peek()
@@ -58,7 +58,7 @@ def _wrapped_key(path: Path, preview: dict[str, object]) -> str | None:
 
 def _array(path: Path, encoding: str, wanted: str | None) -> Iterator[tuple[int, object]]:
     """Yield the items of the file's top-level array, or of the one under the key ``wanted``."""
-    with path.open(encoding=encoding) as file:
+    with open_text(path, encoding) as file:
         stream = _Stream(path, file)
         if wanted is None:
             yield from stream.items()
@@ -88,7 +88,7 @@ def _sequence(path: Path, encoding: str) -> Iterator[tuple[int, object]]:
             yield number, value
     else:
         return
-    with path.open(encoding=encoding) as file:
+    with open_text(path, encoding) as file:
         for _ in range(number - 1):
             file.readline()
         stream = _Stream(path, file, number)

@@ -7,7 +7,7 @@ import functools
 import json
 import re
 from collections.abc import Callable
-from typing import TypedDict, cast
+from typing import NamedTuple, TypedDict, cast
 
 from .._core.errors import InvalidInput, unknown_name
 
@@ -20,7 +20,15 @@ class Message(TypedDict):
 
 
 Conversation = tuple[list[Message], list[object] | None]  # the messages, and the tools on offer
-Side = str | Conversation  # a preference record has two, chosen and rejected; others have one
+
+
+class Tokens(NamedTuple):
+    """The ids of a record that is tokenized already."""
+
+    ids: tuple[int, ...]
+
+
+Side = str | Conversation | Tokens  # a preference record has two, and others have one
 Fields = dict[str, object]
 Reader = Callable[[Fields], list[Side]]
 
@@ -29,7 +37,14 @@ _PROMPTS = ("instruction", "prompt", "question", "input")
 _CONTEXTS = ("input", "context")
 _ANSWERS = ("output", "response", "completion", "answer")
 _TEXTS = ("text", "content", "document", "sentence")
-FIELDS = frozenset((*_TURNS, *_PROMPTS, *_ANSWERS, *_TEXTS, "chosen", "rejected"))
+FIELDS = frozenset((*_TURNS, *_PROMPTS, *_ANSWERS, *_TEXTS, "chosen", "rejected", "input_ids"))
+REASONING = ("reasoning_content", "reasoning", "thinking")
+CALLS = ("tool_calls", "function_call")
+MEDIA = "(media)"
+"""The key under which a message lists the kinds of its parts that are not text."""
+_MEDIA_NAME = re.compile(
+    r"(?:input_)?(image|video|audio)(?:s|_urls?|_paths?|_files?)?|pixel_values"
+)
 
 _ROLES = {
     "human": "user",
@@ -66,7 +81,7 @@ def fields_of(record: object) -> Fields:
 def is_turn(value: object) -> bool:
     """Return whether ``value`` is one message, in the chat or the ShareGPT spelling."""
     names = {field_name(str(key)) for key in value} if isinstance(value, dict) else set()
-    return bool(names & {"role", "from"} and names & {"content", "value", "tool_calls"})
+    return bool(names & {"role", "from"} and names & {"content", "value", *CALLS, *REASONING})
 
 
 def recognise(first: Fields, text_field: str | None) -> tuple[str, Reader]:
@@ -78,6 +93,10 @@ def recognise(first: Fields, text_field: str | None) -> tuple[str, Reader]:
         if field_name(text_field) not in first:
             raise unknown_name("text_field", text_field, first)
         return _one_field(first, field_name(text_field))
+    if "input_ids" in first:
+        return _one_field(first, "input_ids")
+    if "chosen_input_ids" in first and "rejected_input_ids" in first:
+        return "tokenized", _read_tokenized_preference
     if "chosen" in first and "rejected" in first:
         return "preference", _read_preference
     for name in _TURNS:
@@ -93,7 +112,7 @@ def recognise(first: Fields, text_field: str | None) -> tuple[str, Reader]:
         return "chat" if turns else "alpaca", _refusing_fields(preferred, read)
     if len(texts) == 1 and not prompts and not answers:
         return _one_field(first, texts[0])
-    rest = [name for name, value in first.items() if not _is_number_or_flag(value)]
+    rest = [k for k, v in first.items() if not (_is_number_or_flag(v) or _MEDIA_NAME.fullmatch(k))]
     # In a table without a header the names are sentences, and the first row would be lost.
     if len(rest) == 1 and rest[0].isidentifier() and len(str(first[rest[0]]).split()) > 1:
         record_format, read = _one_field(first, rest[0])
@@ -102,6 +121,27 @@ def recognise(first: Fields, text_field: str | None) -> tuple[str, Reader]:
     raise InvalidInput(
         f"cannot tell which field holds the text (found {names}); name it with text_field"
     )
+
+
+def texts_of(message: Message) -> list[str]:
+    """Return a message's reasoning, content and tool calls, as text."""
+    if len(message) == 2:
+        return [message["content"]]
+    return [str(part) for name in (*REASONING, "content", *CALLS) if (part := message.get(name))]
+
+
+def media_in(fields: Fields) -> list[str]:
+    """Return the kinds of media that a record has in columns of their own."""
+    return [
+        kind
+        for name, kind in _media_columns(tuple(fields))
+        if fields[name] not in (None, "", [], "[]")
+    ]
+
+
+@functools.lru_cache(maxsize=16)
+def _media_columns(names: tuple[str, ...]) -> list[tuple[str, str]]:
+    return [(name, found[1] or "image") for name in names if (found := _MEDIA_NAME.fullmatch(name))]
 
 
 @functools.lru_cache(maxsize=16)
@@ -142,6 +182,10 @@ def _is_prose(value: object) -> bool:
 
 def _one_field(first: Fields, name: str) -> tuple[str, Reader]:
     """Return the format and the reader for records whose text or messages are all in ``name``."""
+    if name.endswith("input_ids") or (
+        isinstance(ids := first[name], list) and {*map(type, ids)} == {int}
+    ):
+        return "tokenized", lambda fields: [Tokens(_ids(fields, name))]
     turns = _turns(first[name])
     if turns is None and (name not in _TURNS or _is_prose(first[name])):
         return "text", lambda fields: [_text(_required(fields, name), name)]
@@ -160,7 +204,29 @@ def _one_field(first: Fields, name: str) -> tuple[str, Reader]:
 def _read_pair(prompt: str, answer: str, fields: Fields) -> list[Side]:
     """Read a prompt and its answer as one conversation."""
     reply = _messages(_required(fields, answer), answer, "assistant")
+    beside = {name: fields[name] for name in (*REASONING, *CALLS) if _is_given(fields.get(name))}
+    if beside and reply:
+        reply[-1] = cast(Message, beside | reply[-1])
     return [_conversation(fields, _prompt(fields, prompt) + reply)]
+
+
+def _is_given(value: object) -> bool:
+    return isinstance(value, str | list | dict) and bool(value)
+
+
+def _read_tokenized_preference(fields: Fields) -> list[Side]:
+    """Read the columns that TRL's ``DPOTrainer`` makes."""
+    prompt = _ids(fields, "prompt_input_ids") if "prompt_input_ids" in fields else ()
+    return [Tokens(prompt + _ids(fields, f"{side}_input_ids")) for side in ("chosen", "rejected")]
+
+
+def _ids(fields: Fields, name: str) -> tuple[int, ...]:
+    ids = _list(_required(fields, name), name)
+    if len(ids) == 1 and isinstance(ids[0], list):  # a tokenizer's batch of one
+        ids = ids[0]
+    if not {*map(type, ids)} <= {int}:
+        raise InvalidInput(f"{name!r} is not a list of whole numbers: {ids!r:.60}")
+    return cast("tuple[int, ...]", tuple(ids))
 
 
 def _read_preference(fields: Fields) -> list[Side]:
@@ -216,16 +282,23 @@ def _message(turn: object, name: str) -> Message:
     role = field_name(str(rest.pop("role", "") or rest.pop("from", "")))
     content = rest.pop("content", None) if "content" in rest else rest.pop("value", None)
     if isinstance(content, list):
-        content = "".join(map(_text_of_part, content))
+        content = "".join(_text_of_part(part, rest) for part in content)
     message = {**rest, "role": _ROLES.get(role, role), "content": _text(content, "content")}
     return cast(Message, message)  # a TypedDict cannot declare the other keys
 
 
-def _text_of_part(part: object) -> str:
-    fields = fields_of(part)
-    if not isinstance(fields.get("text"), str):
-        raise InvalidInput(f"a message has a part of type {fields.get('type')!r}; only text counts")
-    return str(fields["text"])
+def _text_of_part(part: object, message: Fields) -> str:
+    """Return the text of one part of a message. One that is media is listed in ``message``."""
+    fields = {name: value for name, value in fields_of(part).items() if value is not None}
+    kind = str(fields.get("type"))
+    if media := _MEDIA_NAME.fullmatch(kind):
+        message[MEDIA] = [*cast("list[str]", message.get(MEDIA, [])), media[1]]
+        return ""
+    if isinstance(text := fields.get("text", fields.get(kind)), str):  # a thought is under its type
+        return text
+    if kind.startswith("tool_"):
+        return json.dumps(fields, ensure_ascii=False, default=str)
+    raise InvalidInput(f"a message has a part of type {kind!r}, which cannot be counted")
 
 
 def _turns(value: object) -> list[object] | None:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._core.errors import InvalidInput
-from .decoding import MAX_RECORD, TOO_LARGE, error_at, lines
+from .decoding import MAX_RECORD, TOO_LARGE, error_at, lines, suffix_of
 from .records import FIELDS, field_name
 
 _DELIMITERS = ",;\t|"
@@ -31,7 +31,7 @@ def read_table(
     The delimiter is the one that gives a header with the most known names, and then the most cells.
     """
     known = FIELDS | {field_name(text_field)} if text_field else FIELDS
-    usual = "," if path.suffix.lower() == ".csv" else "\t"
+    usual = "," if suffix_of(path) == ".csv" else "\t"
     headers = {
         delimiter: _header(_head(path, encoding, delimiter), known)
         for delimiter in usual + _DELIMITERS

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import transformers
 
+from .._checkpoints.hub import explain_hub_error, is_path, require_hub_access
 from .._core.error_kinds import causes
 from .._core.errors import InvalidInput, Undecidable, one_line
-from .._models.hub import explain_hub_error, is_path, require_hub_access
-from .records import Side
+from .records import CALLS, REASONING, Conversation, texts_of
 
 _NETWORK_PACKAGES = ("httpx", "httpcore", "requests", "urllib3")
 
@@ -26,15 +27,25 @@ class TokenCounter:
         template = "with its" if self._has_template else "which has no"
         self.source = f"tokenizer of {name}, {template} chat template"
 
-    def __call__(self, sample: Side) -> int:
+    def __call__(self, sample: str | Conversation, left_out: set[str]) -> int:
         if isinstance(sample, str):
             return self._length(sample, add_special_tokens=True)
         messages, tools = sample
         if not self._has_template or not messages:
-            parts = [turn.get(key) for turn in messages for key in ("content", "tool_calls")]
-            return self("\n\n".join(str(part) for part in (tools, *parts) if part))
+            parts = [part for turn in messages for part in texts_of(turn)]
+            return self("\n\n".join(str(part) for part in (tools, *parts) if part), left_out)
         try:
-            text = self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+            text = self._rendered(messages, tools)
+            for what, keys in (("reasoning", REASONING), ("tool calls", CALLS)):
+                if any(turn.get(key) for turn in messages for key in keys):
+                    without = [
+                        {k: v for k, v in turn.items() if k not in keys} for turn in messages
+                    ]
+                    with contextlib.suppress(Exception):  # a template that needs them uses them
+                        if self._rendered(without, tools) == text:
+                            left_out.add(f"{what}, which the chat template drops,")
+            if tools and self._rendered(messages, None) == text:
+                left_out.add("tools, which the chat template drops,")
         except ImportError as error:
             raise Undecidable(f"the chat template cannot run: {one_line(error)}") from error
         except Exception as error:
@@ -42,6 +53,9 @@ class TokenCounter:
                 f"the model's chat template refuses the record: {one_line(error)}"
             ) from error
         return self._length(text, add_special_tokens=False)  # the template writes them
+
+    def _rendered(self, messages: Sequence[object], tools: list[object] | None) -> str:
+        return str(self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False))
 
     def _length(self, text: str, **options: bool) -> int:
         return len(self._tokenizer(text, truncation=False, verbose=False, **options)["input_ids"])

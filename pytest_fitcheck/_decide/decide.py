@@ -63,6 +63,11 @@ def decide(
         elif explore or not workload.body:
             reason += _advise_fallback(first, target, explore or probe, permissions, limits)
 
+    splittable = workload.model is not None and not (workload.parallel or workload.body)
+    if first.result.outcome is Outcome.OOM and splittable and (workload.gpus or 1) > 1:
+        way = "fsdp" if training(workload) else "device_map"
+        reason += f'; one card was given the whole model, and parallel="{way}" would split it'
+
     if final.result.nonfinite:
         reason += f"; {final.result.nonfinite}"
         for other in (s for s in search.steps if s.strategy is Strategy.FINITE_VALUES):

@@ -33,6 +33,7 @@ _STRATEGIES = {
 _TAKE_BACK_STRATEGIES = {
     "batch_size": Strategy.TAKE_BACK_BATCH_SIZE,
     "gradient_checkpointing": Strategy.TAKE_BACK_CHECKPOINTING,
+    "attention": Strategy.TAKE_BACK_ATTENTION,
     "seq_len": Strategy.TAKE_BACK_SEQ_LEN,
 }
 
@@ -197,6 +198,8 @@ class FallbackSearch:
         can_checkpoint = model is not None and model.supports_checkpointing
         if training(workload) and can_checkpoint and not workload.gradient_checkpointing:
             savings.append({"gradient_checkpointing": True})
+        if start.result.could_use_sdpa or (workload.body and workload.attention == "eager"):
+            savings.append({"attention": "sdpa"})
         if start.takes_tokens and (workload.seq_len or 0) >= 2 * _MIN_SEQ_LEN:
             savings.append({"seq_len": _lengths(workload)[0]})
         if workload.precision == "fp32" or workload.precision in MIXED:

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+from .._checkpoints.hub import explain_hub_error
 from .._core.error_kinds import ErrorKind, causes, classify_error
 from .._core.errors import InvalidInput, Undecidable, Unsupported, one_line
 from .._core.fields import QUANTIZED
@@ -15,7 +16,6 @@ from .._core.result import DEVICE, Outcome, Result
 from .._hardware.support import sixteen_bit
 from .._models.build import Builder
 from .._models.context import BuildContext
-from .._models.hub import explain_hub_error
 from .._models.model_profile import declared_positions
 
 _SIMPLER_ATTENTION = {"flash_attention_2": "sdpa", "sdpa": "eager"}
@@ -75,6 +75,12 @@ class Diagnosis:
         fix = self._fix_for_unsupported(kind, message) if not own else None
         if fix is not None:
             return self._result(Outcome.UNSUPPORTED, message=message, fix=fix)
+        if "unscale FP16 gradients" in message:
+            cure = 'train fp32 weights, as precision="fp16-mixed" does, or drop the scaler'
+            return self._result(
+                Outcome.INVALID,
+                message=f"torch's gradient scaler refuses fp16 gradients{where}; {cure}",
+            )
         if limit := self._passed_limit(error):
             message = f"seq_len={workload.seq_len} is over the model's {limit} positions"
             return self._result(Outcome.INVALID, message=message, fix={"seq_len": limit})

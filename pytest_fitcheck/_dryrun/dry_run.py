@@ -32,7 +32,7 @@ class DryRun:
 
     def __init__(self, workload: Workload, context: BuildContext) -> None:
         self.context = context
-        self.builder = Builder(workload, context)
+        self.builder = Builder(workload, context, dry_run=True)
 
     def run(
         self,
@@ -49,7 +49,7 @@ class DryRun:
         )
         torch.manual_seed(0)
         capture = CompileCapture(context.engine) if self.builder.workload.compile else None
-        with _collector_off(), contextlib.ExitStack() as stack:
+        with collector_off(), contextlib.ExitStack() as stack:
             if tracker:
                 self._track(tracker, stack)
             with contextlib.nullcontext() if capture else torch.compiler.set_stance("force_eager"):
@@ -62,11 +62,12 @@ class DryRun:
                 stack.enter_context(tracker.attribution.running(model, modules=not capture))
             if history:
                 stack.enter_context(history.running(model, modules=not capture))
-            batch = context.receive(lambda: make_batch(workload, InputSpec(model), context.device))
+            spec, notes = InputSpec(model), self.builder.notes
+            batch = context.receive(lambda: make_batch(workload, spec, context.device, notes))
             stack.enter_context(observer(model))
             stack.enter_context(step_context(workload))
             with capture.capturing() if capture else torch.compiler.set_stance("force_eager"):
-                steps.run_steps(
+                notes += steps.run_steps(
                     model, workload, batch, before_last=before_last, generator=generator
                 )
             stack.close()
@@ -107,6 +108,7 @@ class DryRun:
             defaults=self.builder.defaults,
             model=self.builder.profile,
             fused_by=self.builder.fused_by,
+            could_use_sdpa=self.builder.could_use_sdpa,
             notes=tuple(dict.fromkeys([*self.builder.notes, *notes])),
             message=message,
             memory=memory,
@@ -121,7 +123,7 @@ class DryRun:
 
 
 @contextlib.contextmanager
-def _collector_off() -> Iterator[None]:
+def collector_off() -> Iterator[None]:
     """Disable automatic garbage collection, so that peaks are the same in every run.
 
     Tensors in reference cycles are then freed only by the explicit collections between steps.

@@ -24,7 +24,9 @@ from .._steps.inputs import InputSpec, make_batch
 from .._tracing.operators import tensors_in
 from .._tracing.tracker import CpuTracker
 
-_MAX_BYTES = GIB * 2
+_MAX_BYTES = GIB * 2  # beside the gradients
+_GRADIENT_COPIES = 5
+_LONGEST, _SHORT = 128, 16  # tokens: rows that are longer are tried short, to save minutes
 _MAX_TRIES = 3
 # The relative differences that rounding explains, well above each format's precision.
 _TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 5e-2}
@@ -59,9 +61,14 @@ def compare_gradients(workload: Workload) -> dict[str, str]:
         model = builder.build(pretrained=False)
         _switch_off_dropout(model)
         _add_noise(list(model.parameters()))
-        for whole, part in [*few, *((workload.batch_size, rows) for rows in sizes[-1:])]:
+        asked = builder.workload
+        short = asked.replace(seq_len=_SHORT) if asked.seq_len > _LONGEST else asked
+        trials = [(short.replace(batch_size=whole), part) for whole, part in few]
+        trials += [(asked, rows) for rows in sizes[-1:] or ([] if short is asked else [1])]
+        trained = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+        for whole, part in trials:
             try:
-                with CpuTracker("cpu", _MAX_BYTES):
+                with CpuTracker("cpu", _MAX_BYTES + _GRADIENT_COPIES * trained):
                     unsafe = _compare(model, builder, whole, part) | (unsafe or {})
             except Exception as error:
                 failure = one_line(error, 100)
@@ -72,9 +79,11 @@ def compare_gradients(workload: Workload) -> dict[str, str]:
     return unsafe
 
 
-def _compare(model: nn.Module, builder: Builder, rows: int, part_rows: int) -> dict[str, str]:
-    """Return the fields whose change alters the gradients of a batch of ``rows``, with why."""
-    workload, profile = builder.workload.replace(batch_size=rows), builder.profile
+def _compare(
+    model: nn.Module, builder: Builder, workload: Workload, part_rows: int
+) -> dict[str, str]:
+    """Return the fields whose change alters the gradients of the workload's batch, with why."""
+    rows, profile = workload.batch_size, builder.profile
     batch = make_batch(workload, InputSpec(model), torch.device("cpu"))
     batch = compat.tree_map_only(torch.Tensor, torch.clone, batch)
     _add_noise(tensors_in(compat.tree_leaves(batch)))

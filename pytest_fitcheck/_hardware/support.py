@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from .._core.device import Device, Target
 from .._core.errors import Unsupported
-from .._core.fields import QUANTIZED
+from .._core.fields import BITSANDBYTES_OPTIMIZERS, QUANTIZED
 from .._core.workload import Workload, arithmetic, training
 
 
@@ -50,13 +50,14 @@ def require_support(workload: Workload, target: Target, versions: Mapping[str, s
         raise Unsupported("LoRA needs peft, which is not installed")
     if workload.precision in QUANTIZED and (cause := _no_bitsandbytes(device, versions)):
         raise Unsupported(f"{workload.precision} {cause}", fix={"precision": sixteen_bit(device)})
-    if workload.optimizer == "adamw_8bit" and (training(workload) or workload.model is None):
+    optimizer = workload.optimizer
+    if optimizer in BITSANDBYTES_OPTIMIZERS and (training(workload) or workload.model is None):
         if device.kind == "mps":
             raise Unsupported("bitsandbytes has no 8-bit optimizers for mps")
         if cause := _no_bitsandbytes(device, versions):
-            raise Unsupported(f"adamw_8bit {cause}")
+            raise Unsupported(f"{optimizer} {cause}")
         if device.kind == "cpu" and Version(versions["bitsandbytes"] or "0") < Version("0.50"):
-            raise Unsupported("adamw_8bit on a CPU needs bitsandbytes 0.50 or newer")
+            raise Unsupported(f"{optimizer} on a CPU needs bitsandbytes 0.50 or newer")
     if workload.attention == "flash_attention_2" and (cause := _no_flash(target, versions)):
         raise Unsupported(f"flash_attention_2 {cause}", fix={"attention": "sdpa"})
 

@@ -1,4 +1,4 @@
-"""Adding LoRA adapters with peft."""
+"""Adding adapters with peft: new LoRA layers, or those of an adapter's checkpoint."""
 
 from __future__ import annotations
 
@@ -11,15 +11,17 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from .._core.errors import InvalidInput, one_line, unknown_name
+from .._checkpoints.files import JsonFile
+from .._core.errors import InvalidInput, Undecidable, one_line, unknown_name
 from .._core.result import META
-from .._core.workload import Workload
+from .._core.workload import Workload, training
 from .context import BuildContext
 from .libraries import require
 from .model_profile import linear_layers, lora_targets
+from .pretrained import require_safetensors
 
 if TYPE_CHECKING:
-    from peft import LoraConfig
+    from peft import LoraConfig, PeftConfig
 
 _SHORT_NAMES = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout"}
 _TASK_TYPES = {
@@ -63,6 +65,39 @@ def lora_config(workload: Workload, model: nn.Module, notes: list[str]) -> LoraC
         raise InvalidInput(f"peft refuses lora={lora!r}: {one_line(error)}") from error
 
 
+def task_of_adapter(file: JsonFile) -> str | None:
+    """Return the task that a saved adapter was made for, if it names one."""
+    return next(
+        (t for t, kind in _TASK_TYPES.items() if kind == file.values.get("task_type")), None
+    )
+
+
+def saved_config(file: JsonFile, workload: Workload) -> PeftConfig:
+    """Return a saved adapter's settings. Raise ``InvalidInput`` if the mark describes another."""
+    peft = require("peft", "an adapter")
+    if workload.lora not in (True, False) or workload.lora_targets:
+        raise InvalidInput("the model is an adapter already; leave lora and lora_targets out")
+    kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING.get(file.values.get("peft_type"))
+    if kind is None:
+        raise Undecidable(f"peft has no adapter type {file.values.get('peft_type')!r}")
+    # Like peft, drop the settings of newer releases. How weights began plays no part once saved.
+    known = {field.name for field in dataclasses.fields(kind) if field.init} - {"init_lora_weights"}
+    values = {name: value for name, value in file.values.items() if name in known}
+    try:
+        return kind(**values | {"inference_mode": not training(workload)})
+    except (TypeError, ValueError) as error:
+        raise file.error(f"is refused by peft: {one_line(error)}") from error
+
+
+def load_adapter(model: nn.Module, source: str, config: PeftConfig) -> nn.Module:
+    """Return the model with a saved adapter, or raise ``OSError`` if that is not in safetensors."""
+    require_safetensors(source, "adapter_model.safetensors")
+    adapted: nn.Module = require("peft", "an adapter").PeftModel.from_pretrained(
+        model, source, is_trainable=not config.inference_mode
+    )
+    return adapted
+
+
 def prepare_for_kbit_training(model: nn.Module) -> None:
     """Prepare a quantized model for training, without emptying the allocator's cache.
 
@@ -74,10 +109,12 @@ def prepare_for_kbit_training(model: nn.Module) -> None:
     prepare(model, use_gradient_checkpointing=False, **dict.fromkeys(options, False))
 
 
-def add_adapters(model: nn.Module, config: LoraConfig, context: BuildContext) -> nn.Module:
+def add_adapters(model: nn.Module, config: PeftConfig, context: BuildContext) -> nn.Module:
     """Return the model wrapped by peft, with its adapters on the device."""
     peft = require("peft", "LoRA")
-    if not any(isinstance(module, Conv1D) for module in model.modules()):
+    if hasattr(config, "fan_in_fan_out") and not any(
+        isinstance(m, Conv1D) for m in model.modules()
+    ):
         config.fan_in_fan_out = False
     with context.host():
         adapted: nn.Module = peft.get_peft_model(model, config)

@@ -1,27 +1,41 @@
-"""Building a workload's model, the same way for ``fit.load()`` and for every dry run.
-
-An outline is a model whose large weights are meta tensors: it has the shapes but takes no memory.
-"""
+"""Building a workload's model, the same way for ``fit.load()`` and for every dry run."""
 
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import torch
 import transformers
 from torch import nn
 
+from .._checkpoints.config import (
+    generation_config,
+    load_config,
+    own_precision,
+    stored_quantization,
+    text_config,
+)
+from .._checkpoints.files import JsonFile, adapter_file, base_of, folder_of, main_file
+from .._checkpoints.images import height_and_width, tokens_per_image
+from .._checkpoints.packing import packing_of, refuse_to_quantize_again
 from .._core.errors import InvalidInput, Undecidable
 from .._core.fields import FOUR_BIT, MIXED, QUANTIZED, TORCH_DTYPES, precision_name
 from .._core.result import DEVICE, ModelProfile
 from .._core.units import GIB
-from .._core.workload import DEFAULT_SEQ_LEN, Workload, changes, require_trainable, training
+from .._core.workload import (
+    DEFAULT_SEQ_LEN,
+    Workload,
+    arithmetic,
+    changes,
+    require_trainable,
+    training,
+)
 from .._hardware.support import default_compute_dtype
 from . import adapters, parallel
+from .assumptions import fp16_training, own_classes
 from .compiling import compile_model
-from .config import load_config, own_precision, stored_quantization, text_config
 from .context import BuildContext
 from .model_profile import (
     checkpointing_switch,
@@ -31,12 +45,15 @@ from .model_profile import (
     profile_modules,
     unwrapped,
 )
-from .precision import autocast_forward, keep_in_fp32, torch_dtype, weight_dtype
+from .other_libraries import OtherModel, other_model
+from .outline import construct
+from .precision import autocast_forward, torch_dtype, weight_dtype
 from .pretrained import hub_kernels_asked_for, load_pretrained
-from .quantize import quantization_config, quantize
+from .quantize import load_packed, quantization_config, quantize
 from .tasks import model_class, offered_classes
 
 if TYPE_CHECKING:
+    from peft import PeftConfig
     from transformers import BitsAndBytesConfig, PretrainedConfig, PreTrainedModel
 
 _BITSANDBYTES_FLAGS = ("is_loaded_in_4bit", "is_loaded_in_8bit")
@@ -46,7 +63,7 @@ _BUILT_IN_RAM = 2 * GIB
 class Builder:
     """Build a workload's model, and collect its profile, its defaults and notes on the way."""
 
-    def __init__(self, workload: Workload, context: BuildContext) -> None:
+    def __init__(self, workload: Workload, context: BuildContext, *, dry_run: bool = False) -> None:
         self.workload = workload
         """The request, with more of its defaults filled in as they become known."""
         self.profile: ModelProfile | None = None
@@ -54,7 +71,15 @@ class Builder:
         self.notes: list[str] = []
         self.fused_by: str | None = None
         """The packages whose fused kernels a real card may use, but a simulation does not."""
-        self._requested = workload
+        self.could_use_sdpa = False
+        self._requested, self._dry_run = workload, dry_run
+        self._source: str | None = None
+        """The folder or Hub id that has the weights: for an adapter, its base model's."""
+        self._adapter: JsonFile | None = None
+        self._other: OtherModel | None = None
+        self._construct: Callable[[], nn.Module] | None = None
+        """Builds the model that the outline stands for."""
+        self._needs_own_code = False
         self._context = context
         self._stored: dict[str, object] = {}
         """The quantization settings saved with the checkpoint, if it is quantized."""
@@ -72,10 +97,23 @@ class Builder:
         source = self.workload.model
         if source is None:
             raise InvalidInput("there is no model: give the mark a model, or parametrize one")
-        model = self._from_function(source) if callable(source) else self._from_config(source)
+        if isinstance(source, str):
+            source = self._source = base_of(source)
+            self._other = other_model(main_file(source))
+            self._adapter = adapter_file(self.workload.model)
+            self._fill_defaults(task=self._adapter and adapters.task_of_adapter(self._adapter))
+        if self._other:
+            model = self._from_other_library(self._other)
+        else:
+            model = self._from_function(source) if callable(source) else self._from_config(source)
         assert self.profile is not None
-        limit = self.profile.max_seq_len
-        self._fill_defaults(seq_len=min(DEFAULT_SEQ_LEN, self._longest_prompt(limit or 10**9)))
+        length, limit = DEFAULT_SEQ_LEN, self.profile.max_seq_len
+        if size := self.workload.image_size:
+            length += (
+                tokens_per_image(self.config, inspect.signature(model.forward).parameters, size)
+                or 0
+            )
+        self._fill_defaults(seq_len=min(length, self._longest_prompt(limit or 10**9)))
         return model
 
     def build(self, *, pretrained: bool) -> nn.Module:
@@ -86,29 +124,18 @@ class Builder:
         """
         model = self.survey()
         workload, context = self.workload, self._context
-        require_trainable(workload)
+        if self._needs_own_code and self._dry_run:
+            raise Undecidable(self.notes.pop())
+        if not self._adapter:
+            require_trainable(workload)
         self._check_length()
         self._check_abilities(model)
         if workload.parallel:
             parallel.check_parallel(workload, model)
         if workload.parallel not in (None, "ddp"):
             context = context.staging()
-        lora = adapters.lora_config(workload, model, self.notes) if workload.lora else None
-        if lora and lora.target_modules:
-            found = lora.target_modules
-            self._fill_defaults(lora_targets=found if isinstance(found, str) else sorted(found))
-
-        if pretrained and isinstance(workload.model, str):
-            model = self._load_pretrained(model, context)
-        elif self._needs_quantizing(model):
-            model = self._initialised(model, context)
-            quantize(model, self._quantization(), context, stored=bool(self._stored))
-        else:
-            model = self._initialised(model, context)
-            if not callable(workload.model) and any(p.is_meta for p in model.parameters()):
-                context.fill(model)
-            context.place(model)
-
+        adapter = self._adapter_config(model)
+        model = self._on_device(model, context, pretrained)
         self._note_assumptions(model, context)
         if training(workload) and self._quantized:
             adapters.prepare_for_kbit_training(model)
@@ -118,23 +145,65 @@ class Builder:
             autocast_forward(
                 model, self._context.autocast_type, torch_dtype(workload.precision[:4])
             )
-        if lora:
-            model = adapters.add_adapters(model, lora, context)
+        if adapter and self._adapter and pretrained:
+            if not hasattr(model, "peft_config"):  # transformers loads one that lies beside it
+                model = adapters.load_adapter(model, folder_of(self._adapter.model), adapter)
+        elif adapter:
+            model = adapters.add_adapters(model, adapter, context)
         assert self.profile is not None
-        self.profile = dataclasses.replace(
-            self.profile, trainable_parameters=count_trainable(model)
-        )
-        trained_dtypes = {
-            p.dtype for p in model.parameters() if p.requires_grad and training(workload)
-        }
-        if torch.float16 in trained_dtypes and workload.optimizer in ("adamw", "adamw_fused"):
-            self.notes.append("AdamW on fp16 weights often gives NaN; use fp16-mixed, bf16 or LoRA")
+        trainable = count_trainable(model, context.copies)
+        self.profile = dataclasses.replace(self.profile, trainable_parameters=trainable)
+        if training(workload):
+            self.notes += fp16_training(model, self.workload)
         model.train(training(workload))
         if workload.compile:
             model = compile_model(model, workload)
         if workload.parallel:
             model = parallel.parallelize(model, workload, self._context)
         return model
+
+    def _adapter_config(self, model: nn.Module) -> PeftConfig | None:
+        if self._adapter:
+            return adapters.saved_config(self._adapter, self.workload)
+        if not self.workload.lora:
+            return None
+        lora = adapters.lora_config(self.workload, model, self.notes)
+        if found := lora.target_modules:
+            self._fill_defaults(lora_targets=found if isinstance(found, str) else sorted(found))
+        return lora
+
+    def _on_device(self, model: nn.Module, context: BuildContext, pretrained: bool) -> nn.Module:
+        """Return the model with its weights on the device, quantized if they are to be."""
+        if pretrained and self._source and not self._other:
+            return self._load_pretrained(model, context)
+        if pretrained and self._other:
+            model = self._other.load(weight_dtype(self.workload), self._image_size)
+        else:
+            model = self._initialised(model, context)
+        packing = packing_of(model, self._stored, context.choose) if self._packed else None
+        if packing:
+            self.notes.append(packing.note)
+        if packing and packing.sizes:
+            load_packed(model, packing, torch_dtype(arithmetic(self.workload)), context)
+        elif self._quantized and not _is_quantized(model):
+            quantize(model, self._quantization(), context, stored=bool(self._stored))
+        else:
+            if self._construct and any(p.is_meta for p in model.parameters()):
+                context.fill(model)
+            context.place(model)
+        if self._source and (self.workload.mode == "generate" or self.workload.step):
+            self._apply_generation_config(model)
+        return model
+
+    def _apply_generation_config(self, model: PreTrainedModel) -> None:
+        if self.config is not None and self._source and model.can_generate():
+            try:
+                model.generation_config = generation_config(self._source)
+            except Undecidable:
+                if self.workload.mode == "generate":
+                    self.notes.append(
+                        "generation_config.json could not be fetched, so its beams are left out"
+                    )
 
     def _note_assumptions(self, model: nn.Module, context: BuildContext) -> None:
         """Note the kernels and weights that may use other memory than the user expects."""
@@ -152,6 +221,8 @@ class Builder:
             p.dim() == 3 and "experts" in n for n, p in model.named_parameters()
         ):
             self.notes.append("bitsandbytes leaves this model's fused expert weights unquantized")
+        eager = getattr(self.config, "_attn_implementation", None) == "eager"
+        self.could_use_sdpa = eager and bool(getattr(unwrapped(model), "_supports_sdpa", False))
 
     def _fill_defaults(self, **values: object) -> None:
         """Set those of the given workload fields that are still ``None``."""
@@ -162,6 +233,8 @@ class Builder:
         """Default to ``own``, the model's stored precision, and choose a compute dtype."""
         if own in QUANTIZED and self.workload.precision not in (None, own, *TORCH_DTYPES):
             raise InvalidInput(f"the checkpoint is stored as {own}; leave precision out")
+        if self._stored and own not in QUANTIZED:
+            refuse_to_quantize_again(self._stored, self.workload.precision in QUANTIZED)
         self._fill_defaults(precision=own)
         if self.workload.precision in QUANTIZED:
             stated = self._stored.get("bnb_4bit_compute_dtype") if own in FOUR_BIT else None
@@ -185,10 +258,30 @@ class Builder:
             config.is_decoder = "masked-lm" in offered_classes(config)
         if task == "sequence-classification" and getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = 0  # decoders refuse a batch without one
-        model = outline(
-            cls, config, weight_dtype(self.workload), self.workload.attention, self._context
+        if not (self._stored or self._adapter):  # their settings may name single layers
+            self._context.shorten(config)
+        dtype, attention = weight_dtype(self.workload), self.workload.attention
+        model = self._outline(lambda: construct(cls, config, dtype, attention), own)
+        note, self._needs_own_code = own_classes(config, model)
+        self.notes += [note] if note else []
+        return model
+
+    def _from_other_library(self, other: OtherModel) -> nn.Module:
+        if self.workload.attention:
+            raise InvalidInput("attention is a setting of transformers' models; leave it out")
+        self._default_precision("fp32")  # both libraries load it unless they are asked otherwise
+        self.notes += [other.note] if other.note else []
+        dtype, size = weight_dtype(self.workload), self._image_size
+        return self._outline(lambda: other.construct(dtype, size), "fp32")
+
+    def _outline(self, construct: Callable[[], nn.Module], stored: str) -> nn.Module:
+        self._construct, context = construct, self._context
+        with context.outline():
+            model = construct()
+        context.adopt(model)
+        self.profile = profile_modules(
+            model, self.workload.task, stored=stored, copies=context.copies
         )
-        self.profile = profile_modules(model, task, stored=own)
         return model
 
     def _from_function(self, function: Callable[[], object]) -> nn.Module:
@@ -215,11 +308,15 @@ class Builder:
         assert self.profile is not None
         return self.workload.precision in QUANTIZED or self.profile.precision in QUANTIZED
 
-    def _needs_quantizing(self, model: nn.Module) -> bool:
-        if self._stored and not self._quantized:
-            method = self._stored.get("quant_method", "an unknown method")
-            raise Undecidable(f"the checkpoint is quantized with {method}, which is not modelled")
-        return self._quantized and not _is_quantized(model)
+    @property
+    def _packed(self) -> bool:
+        """Whether the checkpoint is stored quantized, by something other than bitsandbytes."""
+        assert self.profile is not None
+        return bool(self._stored) and self.profile.precision not in QUANTIZED
+
+    @property
+    def _image_size(self) -> tuple[int, int] | None:
+        return height_and_width(self.workload.image_size) if self.workload.image_size else None
 
     def _quantization(self) -> BitsAndBytesConfig:
         if self._stored:
@@ -235,23 +332,23 @@ class Builder:
             options["quantization_config"] = quantization_config(workload)
         assert self.profile is not None
         converts = quantized or weight_dtype(workload) != torch_dtype(self.profile.precision)
+        assert self._source is not None
         return load_pretrained(
-            model, workload.model, context, quantized=quantized, converts=converts, **options
+            model, self._source, context, quantized=quantized, converts=converts, **options
         )
 
     def _initialised(self, model: nn.Module, context: BuildContext) -> nn.Module:
-        """Return the outline of a config, or the model itself as transformers initialises it.
+        """Return the outline of a config, or the model itself as its library initialises it.
 
         A large model stays an outline, so that its weights can be made on the device.
         """
         size = sum(parameter.nbytes for parameter in model.parameters())
-        if callable(self.workload.model) or context.engine != DEVICE or size > _BUILT_IN_RAM:
+        if self._construct is None or context.engine != DEVICE or size > _BUILT_IN_RAM:
             return model
         if context.tracker and not self._quantized:
             context.tracker.expect(size)
-        dtype, attention = weight_dtype(self.workload), self.workload.attention
         with context.untracked():
-            return _construct(type(model), self.config, dtype, attention)
+            return self._construct()
 
     def _longest_prompt(self, limit: int) -> int:
         """Return the longest prompt that leaves room for the new tokens in ``limit`` positions.
@@ -285,33 +382,18 @@ class Builder:
         checkpoints = training(workload) and workload.gradient_checkpointing
         if checkpoints and not self.profile.supports_checkpointing:
             raise InvalidInput(f"{name} has no gradient checkpointing; leave that field out")
+        method = self._stored.get("quant_method") if self._packed else None
+        if (
+            method in ("awq", "gptq")
+            and training(workload)
+            and not (workload.lora or self._adapter)
+        ):
+            raise InvalidInput(
+                f"{method} weights cannot be trained; add lora=True to train adapters"
+            )
         generates = getattr(model, "can_generate", lambda: hasattr(model, "generate"))
         if workload.mode == "generate" and not workload.step and not generates():
             raise InvalidInput(f"{name} cannot generate; set another task or mode, or a step")
-
-
-def outline(
-    cls: type[PreTrainedModel],
-    config: PretrainedConfig,
-    dtype: torch.dtype,
-    attention: str | None,
-    context: BuildContext,
-) -> nn.Module:
-    """Return a transformers model's outline, in the dtypes that ``from_pretrained`` would give."""
-    with context.outline():
-        return _construct(cls, config, dtype, attention)
-
-
-def _construct(
-    cls: type[PreTrainedModel], config: PretrainedConfig, dtype: torch.dtype, attention: str | None
-) -> nn.Module:
-    options = {"attn_implementation": attention} if attention else {}
-    model: nn.Module = cls._from_config(config, dtype=dtype, **options)
-    # As PreTrainedModel._get_dtype_plan does.
-    keep_in_fp32(model, getattr(model, "_keep_in_fp32_modules_strict", None))
-    if dtype == torch.float16:
-        keep_in_fp32(model, getattr(model, "_keep_in_fp32_modules", None))
-    return model
 
 
 def _is_quantized(model: nn.Module) -> bool:

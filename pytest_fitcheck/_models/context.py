@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
+import transformers
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from .. import _torch_compat as compat
 from .._core.device import Device
+from .._core.errors import Undecidable
 from .._core.result import DEVICE, META
 from .._tracing.operators import tensors_in
 from .._tracing.tracker import Tracker
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PretrainedConfig, PreTrainedModel
 
 _STANDARD_DEVIATION = 0.02  # transformers' usual initializer_range
 _LARGE = 1 << 20  # elements
+
+STAND_IN = "_fitcheck_stand_in"
+"""The attribute of a parameter that holds what ``stand_in`` returned for it."""
 
 _Batch = TypeVar("_Batch")
 
@@ -42,6 +47,28 @@ class BuildContext:
     def autocast_type(self) -> str:
         """Return the device type to give to ``torch.autocast``."""
         return self.hardware.torch_device.partition(":")[0]
+
+    def choose(self, rule: Callable[[Device], bool]) -> bool:
+        """Return what a rule says of the device. A simulation remembers that it asked."""
+        return rule(self.hardware)
+
+    def shorten(self, config: PretrainedConfig) -> None:
+        """Cut the config to fewer layers, if this context can make those stand for them all."""
+
+    def adopt(self, model: nn.Module) -> None:
+        """Learn the layers of a model that was just built."""
+
+    def copies(self, name: str) -> int:
+        """Return how many of the whole model's parameters the one with this name stands for."""
+        return 1
+
+    def stand_in(self, weight: torch.Tensor) -> torch.Tensor:
+        """Return a tensor like ``weight`` that computes on the device and takes no memory."""
+        raise Undecidable(
+            "a checkpoint that is quantized this way runs for real only with its own weights; "
+            'use probe_weights="pretrained"',
+            transient=True,
+        )
 
     def staging(self) -> BuildContext:
         """Return the context of the host, where a model stays until it is sharded."""
@@ -130,7 +157,11 @@ class BuildContext:
                         made[old] = nn.Parameter(values, old.requires_grad)
                     setattr(module, name, made[old])
         self.place(model)
-        model.initialize_weights()
+        if isinstance(model, transformers.PreTrainedModel):
+            model.initialize_weights()
+        else:
+            for weight in made.values():
+                weight.detach().normal_(0, _STANDARD_DEVIATION)
 
     def place(self, model: nn.Module) -> None:
         """Move the model to the device, and count its parameters and buffers."""
@@ -146,13 +177,13 @@ class BuildContext:
             self._track(tensor)
         return batch
 
-    def warm_up(self, size: int) -> None:
-        """Allocate and free one block of ``size`` bytes, which the allocator then keeps.
+    def warm_up(self, sizes: Mapping[str, int]) -> None:
+        """Allocate and free one block with the bytes of these parameters. The allocator keeps it.
 
         This follows ``caching_allocator_warmup`` in transformers' ``modeling_utils.py``.
         """
         if self.device.type in ("cuda", "xpu") and self.hardware.total_bytes:
-            size = min(size, self.hardware.total_bytes - int(1.2 * 2**30))
+            size = min(sum(sizes.values()), self.hardware.total_bytes - int(1.2 * 2**30))
             with self.untracked():
                 torch.empty(max(size, 0), dtype=torch.uint8, device=self.device)
 
@@ -167,5 +198,6 @@ def tensors_in_move_order(module: nn.Module) -> Iterator[torch.Tensor]:
     """Yield tensors in the order of ``Module.to``: children, then parameters, then buffers."""
     for child in module.children():
         yield from tensors_in_move_order(child)
-    yield from map(compat.local_part, module.parameters(recurse=False))
+    counted = (p for p in module.parameters(recurse=False) if STAND_IN not in vars(p))
+    yield from map(compat.local_part, counted)
     yield from module.buffers(recurse=False)

@@ -14,12 +14,15 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from .. import _torch_compat as compat
+from .._checkpoints.config import own_precision, text_config
 from .._core.fields import is_config, precision_name
 from .._core.result import ModelProfile
-from .config import own_precision, text_config
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
+
+Copies = Callable[[str], int]
+"""Says how many of the whole model's parameters the one with this name stands for."""
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _POSITION_SETTINGS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
@@ -36,29 +39,30 @@ _FUSED = re.compile(r".*qkv.*|query_key_value|c_attn|w_pack|in_proj", re.IGNOREC
 
 
 def profile_modules(
-    model: nn.Module, task: str | None, *, stored: str | None = None
+    model: nn.Module, task: str | None, *, stored: str | None = None, copies: Copies = lambda _: 1
 ) -> ModelProfile:
     """Return the profile of a model or its outline.
 
     ``stored`` is the checkpoint's precision, for a model that was built in another.
     """
     config = config_of(model)
-    total = sum(_count_weights(parameter) for parameter in model.parameters())
-    idle = _idle_experts(model, config)
+    total = sum(_count_weights(p) * copies(name) for name, p in model.named_parameters())
+    idle = _idle_experts(model, config, copies)
     return ModelProfile(
         model_type=getattr(config, "model_type", None),
         task=task,
         modality=_modality(model, config),
         precision=stored or _precision(model, config),
         total_parameters=total,
-        trainable_parameters=count_trainable(model),
+        trainable_parameters=count_trainable(model, copies),
         active_parameters=total - (idle or 0),
         mixture_of_experts=idle is not None,
         max_seq_len=_position_limit(model, config),
         lora_targets=lora_targets(model),
         has_batch_norm=any(isinstance(module, _BATCH_NORMS) for module in model.modules()),
-        supports_checkpointing=bool(
-            getattr(model, "supports_gradient_checkpointing", checkpointing_switch(model))
+        supports_checkpointing=bool(checkpointing_switch(model))
+        and all(
+            getattr(model, f"{prefix}supports_gradient_checkpointing", True) for prefix in ("", "_")
         ),
     )
 
@@ -94,16 +98,20 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return base
 
 
-def count_trainable(model: nn.Module) -> int:
+def count_trainable(model: nn.Module, copies: Copies) -> int:
     """Return the number of weights that need a gradient."""
-    return sum(
-        _count_weights(parameter) for parameter in model.parameters() if parameter.requires_grad
-    )
+    named = model.named_parameters()
+    return sum(_count_weights(p) * copies(name) for name, p in named if p.requires_grad)
 
 
 def checkpointing_switch(model: nn.Module) -> Callable[..., object] | None:
-    """Return the method that turns checkpointing on, under its newer or older name, if any."""
-    names = ("activation_checkpointing_enable", "gradient_checkpointing_enable")
+    """Return the method that turns checkpointing on, under any of its usual names."""
+    names = (
+        "activation_checkpointing_enable",
+        "gradient_checkpointing_enable",
+        "enable_gradient_checkpointing",  # diffusers
+        "set_grad_checkpointing",  # timm
+    )
     return next((getattr(model, name) for name in names if hasattr(model, name)), None)
 
 
@@ -166,7 +174,7 @@ def _position_limit(model: nn.Module, config: PretrainedConfig | None) -> int | 
     return min(limits, default=None)
 
 
-def _idle_experts(model: nn.Module, config: PretrainedConfig | None) -> int | None:
+def _idle_experts(model: nn.Module, config: PretrainedConfig | None, copies: Copies) -> int | None:
     """Return how many expert parameters one token does not use, or ``None`` for a dense model."""
     if config is None:
         return None
@@ -174,7 +182,7 @@ def _idle_experts(model: nn.Module, config: PretrainedConfig | None) -> int | No
     count = next(filter(None, (_setting(settings, name) for name in _EXPERT_COUNTS)), 1)
     used = next(filter(None, (_setting(settings, name) for name in _EXPERTS_PER_TOKEN)), 1)
     routed = sum(
-        _count_weights(parameter)
+        _count_weights(parameter) * copies(name)
         for name, parameter in model.named_parameters()
         if "experts" in name.split(".") or (parameter.dim() == 3 and len(parameter) == count)
     )
@@ -183,7 +191,7 @@ def _idle_experts(model: nn.Module, config: PretrainedConfig | None) -> int | No
 
 def _modality(model: nn.Module, config: PretrainedConfig | None) -> str | None:
     if config is None:
-        return None
+        return "vision" if type(model).__module__.startswith(("timm.", "diffusers.")) else None
     parts = [name for name in config.sub_configs if getattr(config, name, None) is not None]
     main = str(getattr(model, "main_input_name", "input_ids"))
     if "text_config" in parts and any(re.search("vision|audio", name) for name in parts):

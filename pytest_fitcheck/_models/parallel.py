@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from .._checkpoints.config import text_config
 from .._core.errors import InvalidInput, Undecidable, Unsupported
 from .._core.fields import QUANTIZED
 from .._core.workload import Workload, mesh_shape
-from .config import text_config
 from .context import BuildContext
 from .model_profile import config_of
 

@@ -15,6 +15,7 @@ import transformers
 from torch import nn
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
+from .._checkpoints.files import folder_of
 from .._core.errors import Undecidable
 from .._core.units import format_size
 from .context import BuildContext
@@ -35,10 +36,8 @@ def load_pretrained(
     no safetensors weights.
     """
     cls: type[transformers.PreTrainedModel] = type(outline)
-    path = Path(source).expanduser()
-    if path.exists():
-        source = str(path.parent if path.is_file() else path)
-    _require_safetensors(source, getattr(options["config"], "transformers_weights", None))
+    source = folder_of(source)
+    require_safetensors(source, getattr(options["config"], "transformers_weights", None))
     if "use_kernels" in inspect.getsource(cls.from_pretrained) and not hub_kernels_asked_for():
         options["use_kernels"] = False
     # transformers maps a file that it need not convert. Otherwise the whole model lands in RAM.
@@ -60,14 +59,14 @@ def hub_kernels_asked_for() -> bool:
     return os.environ.get("USE_HUB_KERNELS", "").lower() in ("1", "on", "true", "y", "yes")
 
 
-def _require_safetensors(source: str, named: str | None) -> None:
+def require_safetensors(source: str, named: str | None) -> None:
     """Raise ``FileNotFoundError`` if the checkpoint has no safetensors weights.
 
     Without them, transformers asks the Hub to open a pull request that converts the checkpoint. See
     ``auto_conversion`` in its ``safetensors_conversion.py``.
     """
     if Path(source).exists():
-        found = any(Path(source).glob("*.safetensors"))
+        found = any(Path(source).glob(named or "*.safetensors"))
     else:
         names = [named] if named else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]
         found = any(

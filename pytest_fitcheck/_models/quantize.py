@@ -1,8 +1,8 @@
-"""Quantizing a model with bitsandbytes as ``from_pretrained`` would, from any weights."""
+"""Moving a model to the device quantized, as ``from_pretrained`` would, from any weights."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,9 +10,10 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from .._checkpoints.packing import Packing
 from .._core.fields import TORCH_DTYPES
 from .._core.workload import Workload
-from .context import BuildContext
+from .context import STAND_IN, BuildContext
 from .libraries import require
 from .precision import keep_in_fp32
 
@@ -41,10 +42,8 @@ def quantize(
     *,
     stored: bool = False,
 ) -> None:
-    """Move ``model`` to the device, with its linear layers quantized on the way.
+    """Move ``model`` to the device, with its linear layers quantized by bitsandbytes on the way.
 
-    This follows ``convert_and_load_state_dict_in_model`` in transformers: one block the size of
-    the model warms the allocator, then tensors arrive one at a time in the order of their names.
     ``stored`` says that the checkpoint is quantized already, so no dense copy reaches the device.
     """
     bnb = require("bitsandbytes", "quantization")
@@ -57,26 +56,76 @@ def quantize(
         for name, module in model.named_modules()
         if isinstance(module, bnb.nn.Linear4bit | bnb.nn.Linear8bitLt)
     }
-    unique = {id(weight): name for name, weight in dense.items()}.values()
     per_byte = 2 if settings.load_in_4bit else 1
-    context.warm_up(
-        sum(dense[n].numel() // per_byte if n in quantized else dense[n].nbytes for n in unique)
-    )
 
+    def convert(name: str, layer: Linear4bit | Linear8bitLt, weight: torch.Tensor) -> None:
+        flipped = name.removesuffix(".weight") in transposed
+        layer.weight = _quantize_weight(layer, weight, flipped, context, stored)
+
+    _load(model, dense, {n: dense[n].numel() // per_byte for n in quantized}, convert, context)
+    finish()
+
+
+def load_packed(
+    model: nn.Module, packing: Packing, dtype: torch.dtype, context: BuildContext
+) -> None:
+    """Move ``model`` to the device, with the bytes that a checkpoint's packed weights take.
+
+    Its layers stay dense, and compute in ``dtype`` with stand-ins that take no memory.
+    """
+    outlines: dict[str, torch.Tensor] = {}
+
+    def convert(name: str, layer: nn.Module, weight: torch.Tensor) -> None:
+        leaf, outlines[name] = name.rpartition(".")[2], weight
+        for number, size in enumerate(packing.sizes[name]):
+            with context.untracked():
+                packed = torch.empty(size, dtype=torch.uint8, device="meta")
+            layer.register_buffer(
+                f"{leaf}_packed_{number}", context.fetch(packed), persistent=False
+            )
+        if not packing.unpacks:
+            with context.outline():
+                cast = weight.to(dtype)
+            stand_in = context.stand_in(cast)
+            setattr(layer, leaf, nn.Parameter(stand_in, requires_grad=False))
+            vars(getattr(layer, leaf))[STAND_IN] = stand_in
+
+    sizes = {name: sum(parts) for name, parts in packing.sizes.items()}
+    _load(model, dict(model.named_parameters(remove_duplicate=False)), sizes, convert, context)
+    for name in packing.sizes if packing.unpacks else ():
+        layer = model.get_submodule(name.removesuffix(".weight"))
+        layer.weight = nn.Parameter(context.fetch(outlines.pop(name)))
+        del layer.weight_packed_0
+
+
+def _load(
+    model: nn.Module,
+    dense: dict[str, nn.Parameter],
+    packed_sizes: Mapping[str, int],
+    convert: Callable[[str, nn.Module, torch.Tensor], None],
+    context: BuildContext,
+) -> None:
+    """Move the ``dense`` parameters to the device, and have those with a packed size converted.
+
+    This follows ``convert_and_load_state_dict_in_model`` in transformers: one block the size of
+    the model warms the allocator, then tensors arrive one at a time in the order of their names.
+    """
+    unique = {id(weight): name for name, weight in dense.items()}.values()
+    context.warm_up({name: packed_sizes.get(name, dense[name].nbytes) for name in unique})
+    buffers = [(m, list(dict(m.named_buffers(recurse=False)))) for m in model.modules()]
     moved: dict[nn.Parameter, nn.Parameter] = {}
     for name in sorted(dense, key=_natural_order):
         path, _, leaf = name.rpartition(".")
         owner, weight = model.get_submodule(path), dense.pop(name)
-        if name in quantized:
-            owner.weight = _quantize_weight(owner, weight.data, path in transposed, context, stored)
+        if name in packed_sizes:
+            convert(name, owner, weight.data)
             continue
         if weight not in moved:
             moved[weight] = nn.Parameter(context.fetch(weight.data), weight.requires_grad)
         setattr(owner, leaf, moved[weight])
-    for module in model.modules():
-        for leaf, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, leaf, context.fetch(buffer, weight=False))
-    finish()
+    for module, leaves in buffers:
+        for leaf in leaves:
+            setattr(module, leaf, context.fetch(getattr(module, leaf), weight=False))
 
 
 def _replace_layers(

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from .._ci.fleet import best_verdict, card_for
 from .._core.decision import Strategy, Verdict
-from .._core.records import AttemptRecord, Case, NeedRecord, WorkloadRecord
+from .._core.records import AttemptRecord, Case, DecisionRecord, NeedRecord, WorkloadRecord
 from .._core.result import SIMULATED, VIRTUAL
 from .._core.units import format_size
 from .run import Run
@@ -78,7 +78,7 @@ def _cell(case: Case, needs: bool) -> str:
     return f"{case['verdict']}, {format_need(case)} ({format_source(case)})"
 
 
-def attempt_rows(case: Case) -> list[list[str]]:
+def attempt_rows(case: DecisionRecord) -> list[list[str]]:
     """Return a header, then a row for each of a case's dry runs.
 
     If all their needs have one source, it is the title of that column. Otherwise each row names it.

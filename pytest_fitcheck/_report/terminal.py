@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from .._core.decision import SKIPS, Verdict
 from .._core.device import Device, Hardware, Target, on_virtual_cards
-from .._core.records import Case, Watched
+from .._core.records import Case, DecisionRecord, Watched
 from .._core.units import format_size
 from .._core.workload import format_fields
 from .run import Run, count
@@ -200,15 +200,33 @@ def _details(group: Sequence[Case], width: int, everything: bool) -> Iterator[Li
             for field, name in first["bindings"].items()
         )
         yield from _wrapped(f"from arguments: {', '.join(pairs)}", width, "  ")
-    if rows := _fallback_rows(first):
-        for cells, row in zip(
-            _aligned([row[:-1] for row in rows], pad_last=True), rows, strict=True
-        ):
-            parts = textwrap.wrap(row[-1], max(width - len(cells) - 5, 8))
-            for number, part in enumerate(parts):
-                yield f"  {'' if number else cells:<{len(cells)}} {part}", None
+    yield from _attempt_table(_fallback_rows(first), width)
     if first["changes"]:
         yield from _marker(first["changes"], width)
+
+
+def single_case(case: DecisionRecord, fields: Mapping[str, object], width: int) -> list[str]:
+    """Return all that is known of one case, with a mark for ``fields`` and what healing changed."""
+    lines = [*_wrapped(f"{case['target']}: {case['verdict'].upper()}", width, "")]
+    lines += _wrapped(case["reason"], width, "  ")
+    held = sorted(case["breakdown"].items(), key=lambda item: -item[1])
+    parts = [f"{format_size(size)} {name.replace('_', ' ')}" for name, size in held if size > 0]
+    if parts:
+        lines += _wrapped(f"the peak holds {', '.join(parts)}", width, "  ")
+    if case["required_bytes"] is not None or len(case["attempts"]) > 1:
+        lines += _attempt_table(attempt_rows(case), width)
+    for note in case["notes"]:
+        lines += _wrapped(f"note: {note}", width, "  ")
+    if case["verdict"] != Verdict.INVALID:
+        lines.append((f"  @pytest.mark.fits({format_fields({**fields, **case['changes']})})", None))
+    return [text for text, _ in lines]
+
+
+def _attempt_table(rows: Sequence[Sequence[str]], width: int) -> Iterator[Line]:
+    for cells, row in zip(_aligned([row[:-1] for row in rows], pad_last=True), rows, strict=True):
+        parts = textwrap.wrap(row[-1], max(width - len(cells) - 5, 8))
+        for number, part in enumerate(parts):
+            yield f"  {'' if number else cells:<{len(cells)}} {part}", None
 
 
 def _fallback_rows(case: Case) -> list[list[str]]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import nn
 
 from .. import _torch_compat as compat
 from .._allocator.trace import WARMUP
+from .._core.device import Device
 from .._core.result import META
 from .._models.context import BuildContext, tensors_in_move_order
 from .._models.weightless import loading_no_weights
@@ -29,6 +30,12 @@ class SimulatedBuildContext(BuildContext):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__(tracer.hardware, tracer)
         self.device = torch.device("meta")
+
+    def choose(self, rule: Callable[[Device], bool]) -> bool:
+        return self.tracker.choose(rule)
+
+    def stand_in(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight
 
     def staging(self) -> BuildContext:
         """Return the context that holds a model until it is sharded."""
@@ -78,9 +85,10 @@ class SimulatedBuildContext(BuildContext):
         for tensor in tensors_in_move_order(model):
             self.fetch(tensor, weight=tensor not in buffers)
 
-    def warm_up(self, size: int) -> None:
+    def warm_up(self, sizes: Mapping[str, int]) -> None:
         """Allocate and free the large block with which transformers warms up the allocator."""
         if self.hardware.kind in ("cuda", "rocm", "xpu"):
+            size = sum(size * self.copies(name) for name, size in sizes.items())
             self.tracker.free(self.tracker.scratch(size, WARMUP))
 
 

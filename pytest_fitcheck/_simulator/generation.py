@@ -26,7 +26,9 @@ def generate(
     with a longer prompt, of whose forward pass only what stays alive is counted.
     """
     has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    if new_tokens <= _TRACED_IN_FULL or not (has_encoder or "input_ids" in batch):
+    cache = getattr(getattr(model, "generation_config", None), "cache_implementation", None)
+    sized_at_start = "static" in (cache or "")
+    if new_tokens <= _TRACED_IN_FULL or sized_at_start or not (has_encoder or "input_ids" in batch):
         _decode(model, batch, new_tokens)
         return
     tracer.note(f"decoding is traced at {_STAGES + 1} lengths, so the reserved peak is approximate")

@@ -22,6 +22,7 @@ from .._models.flash import flash_attention_by
 from .._models.libraries import drop_quantization_tables
 from .._tracing.operators import map_tensors
 from .attention import fused_attention
+from .optimizers import paging_patches, scaler_patches
 from .tracer import Tracer
 
 _META = torch.device("meta")
@@ -183,7 +184,6 @@ def _capability(device: Device) -> tuple[int, int] | None:
 
 def _device_call_patches(tracer: Tracer) -> list[Patch]:
     """Return patches for optimizers, gradient scalers, ``torch.cuda`` and int8 on a CPU."""
-    scaler = torch.amp.GradScaler.__init__
 
     def nothing(*args: object, **kwargs: object) -> None:
         return None
@@ -194,13 +194,11 @@ def _device_call_patches(tracer: Tracer) -> list[Patch]:
         for owner, name in compat.FOREACH_DEVICE_LISTS
         if not tracer.on_cpu or "fused" in name
     ]
-    # A scaler adds no memory, and would skip steps on values that do not exist.
-    patches.append(
-        (torch.amp.GradScaler, "__init__", lambda self, *a, **k: scaler(self, enabled=False))
-    )
+    patches += scaler_patches(tracer)
     if not tracer.on_cpu:
         return [
             *patches,
+            *paging_patches(tracer),
             (*compat.CUDA_INITIALISER, nothing),
             (torch.cuda, "synchronize", nothing),
             (torch.cuda, "reset_peak_memory_stats", nothing),

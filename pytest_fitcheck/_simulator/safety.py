@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -18,6 +19,7 @@ from .._dryrun.dry_run import DryRun
 from .._dryrun.same_gradients import compare_gradients
 from .._models.model_profile import config_of, unwrapped
 from .context import SimulatedBuildContext
+from .layers.short_model import LayerTracer, ShortBuildContext, may_shorten
 from .simulated import simulating
 from .tracer import Tracer
 
@@ -45,10 +47,17 @@ def check_safety(workload: Workload, device: Device) -> Result:
     """Return a result whose ``unsafe`` has a cause for each change not known to be safe."""
     single_device = dict.fromkeys(("parallel", "tp_size", "gpus", "loss_parallel", "compile"))
     workload = workload.replace(**single_device, grad_accum=1)
-    tracer, seen = Tracer(device), _Observations()
-    run = DryRun(workload, SimulatedBuildContext(tracer))
-    with contextlib.suppress(Exception, _Finished), simulating(tracer):
-        run.run(lambda: None, observer=lambda model: _observing(model, workload, seen))
+    contexts = [SimulatedBuildContext(Tracer(device))]
+    if may_shorten(workload):
+        contexts.insert(0, ShortBuildContext(LayerTracer(device, generous=True, defers=False)))
+    for context in contexts:
+        run, seen = DryRun(workload, context), _Observations()
+        with contextlib.suppress(Exception, _Finished), simulating(context.tracker):
+            run.run(
+                lambda: None, observer=functools.partial(_observing, workload=workload, seen=seen)
+            )
+        if run.builder.profile:  # else the model could not be shortened
+            break
     profile, unsafe = run.builder.profile, {}
     if seen.changed_buffer:
         cause = f"each forward pass updates {seen.changed_buffer}"

@@ -17,7 +17,7 @@ from .._core.errors import LARGEST_SIZE
 from .._core.result import META, SIMULATED, Memory, Outcome, Result
 from .._core.search import largest_passing
 from .._core.workload import Workload
-from .._dryrun.dry_run import DryRun
+from .._dryrun.dry_run import DryRun, collector_off
 from .._hardware.support import default_compute_dtype
 from .._tracing.guesses import VALUE_ERRORS, assumption_note, undecided
 from .._tracing.releases import installed_runtime
@@ -26,6 +26,8 @@ from .autocast import device_autocast
 from .cluster import fake_cluster
 from .context import SimulatedBuildContext
 from .kernels import device_kernels
+from .layers.expansion import NotRepeating
+from .layers.short_model import LayerTracer, ShortBuildContext, may_shorten
 from .other_code import reporting_other_code
 from .patches import device_patches
 from .presence import cuda_present
@@ -58,6 +60,7 @@ class _Traced:
 _traces: dict[tuple[str, str, bool], list[list[_Traced]]] = {}
 
 
+@collector_off()  # it would walk the traces again and again
 def simulate(
     workload: Workload, device: Device, capacity: int | None, identity: str, *, defers: bool = False
 ) -> Result:
@@ -95,6 +98,7 @@ def simulate(
     return undecided(result, places)
 
 
+@collector_off()
 def predict_batch(workload: Workload, device: Device, capacity: int, budget: int) -> Result:
     """Estimate the largest batch, up to the workload's, that needs at most ``budget`` bytes.
 
@@ -181,9 +185,21 @@ def _traces_for(workload: Workload, device: Device, identity: str, defers: bool)
 
 
 def _trace(workload: Workload, device: Device, *, generous: bool, defers: bool = False) -> _Traced:
-    """Run the workload once under a new tracer. An error becomes the run's result."""
-    tracer = Tracer(device, generous=generous, defers=defers)
-    run = DryRun(workload, SimulatedBuildContext(tracer))
+    """Return one run of the workload, from a few of its layers if those give the whole trace."""
+    if may_shorten(workload):
+        short = LayerTracer(device, generous=generous, defers=defers)
+        traced = _run(workload, ShortBuildContext(short))
+        if not short.extra or traced.result.deferred:
+            return traced
+        if traced.result.outcome is Outcome.OK and not traced.cut_short:
+            with contextlib.suppress(NotRepeating):
+                return dataclasses.replace(traced, trace=short.whole_trace(), guesses=short.guesses)
+    return _run(workload, SimulatedBuildContext(Tracer(device, generous=generous, defers=defers)))
+
+
+def _run(workload: Workload, context: SimulatedBuildContext) -> _Traced:
+    """Run the workload once under the context's tracer. An error becomes the run's result."""
+    tracer, run = context.tracker, DryRun(workload, context)
     ruled_out = cut_short = False
     try:
         with simulating(tracer, compiles=bool(workload.compile)), fake_cluster(workload):

@@ -30,7 +30,7 @@ from .values import Values, is_small
 
 _T = TypeVar("_T")
 _META = torch.device("meta")
-_MAX_EVENTS = 5_000_000  # an allocation and its release are one event each
+MAX_EVENTS = 5_000_000  # an allocation and its release are one event each
 _MASKS = (torch.bool, torch.uint8)
 
 Choice = tuple[Callable[..., object], tuple[object, ...]]
@@ -104,8 +104,8 @@ class Tracer(Tracker):
         self, info: OperatorInfo, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> object:
         """Simulate one operator. Raise ``Undecidable`` if the trace has grown too long."""
-        if len(self.trace.events) > _MAX_EVENTS:
-            raise Undecidable(f"the step makes over {_MAX_EVENTS // 2:,} allocations")
+        if len(self.trace.events) > MAX_EVENTS:
+            raise Undecidable(f"the step makes over {MAX_EVENTS // 2:,} allocations")
         if self.defers_to_subclasses and info.name.startswith(
             ("c10d::", "_c10d_functional::_wrap")
         ):
@@ -170,7 +170,8 @@ class Tracer(Tracker):
             if info.name in SHAPES:
                 layout = map_tensors(layout_of, SHAPES[info.name](*given))
             else:
-                layout = result_layout(info, given, kwargs, signature_key(info, given, kwargs))
+                with self.paused():  # a meta kernel may make tensors of its own
+                    layout = result_layout(info, given, kwargs, signature_key(info, given, kwargs))
             if self.cuda_rules and info.name in ("convolution", "convolution_backward"):
                 layout = map_tensors(layout_of, in_cudnn_format(meta_tensors_for(layout), given))
             rule = scratch.RULES.get(info.name) if self.cuda_rules else None

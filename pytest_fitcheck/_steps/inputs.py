@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from .. import _torch_compat as compat
+from .._checkpoints.config import text_config
+from .._checkpoints.images import USUAL_SIDE, height_and_width
 from .._core.errors import InvalidInput, Undecidable
 from .._core.fields import QUANTIZED
 from .._core.workload import Workload, training
-from .._models.config import text_config
 from .._models.model_profile import config_of, unwrapped
 from .._models.precision import weight_dtype
+from .diffusion import denoising_inputs
 from .images import add_image
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
 _AUDIO_SAMPLES = 16_000 * 10  # ten seconds at the usual rate
-_IMAGE_SIDE = 224
+_ASSUMED_SIZE = f"images are taken to be {USUAL_SIDE} x {USUAL_SIDE} pixels; image_size sets that"
 _PER_SEQUENCE_TASKS = ("sequence-classification", "image-classification", "audio-classification")
 
 
@@ -35,6 +38,10 @@ class InputSpec:
         self.arguments = set(inspect.signature(inner.forward).parameters)
         self.name = type(inner).__name__
         self.shifts_labels = _shifts_labels(inner)
+        library = type(inner).__module__.partition(".")[0]
+        self.timm_shape = getattr(inner, "pretrained_cfg", {}).get("input_size")
+        """The channels, height and width that a timm model was trained on."""
+        self.diffusers_config = getattr(inner, "config", None) if library == "diffusers" else None
 
 
 def _shifts_labels(model: nn.Module) -> bool:
@@ -50,11 +57,13 @@ def _shifts_labels(model: nn.Module) -> bool:
     return "CrossEntropyLoss" not in names or "shift" in names or "loss_function" in names
 
 
-def make_batch(workload: Workload, spec: InputSpec | None, device: torch.device) -> Any:
+def make_batch(
+    workload: Workload, spec: InputSpec | None, device: torch.device, notes: list[str] | None = None
+) -> Any:
     """Return one micro-batch on ``device``, from the workload's ``inputs`` function or at random.
 
-    The workload's defaults must be filled in. Raise ``InvalidInput`` or ``Undecidable`` if there is
-    no such function and the model's inputs are not known.
+    The workload's defaults must be filled in. Sizes that are assumed are added to ``notes``. Raise
+    ``InvalidInput`` or ``Undecidable`` if there is no such function and the inputs are not known.
     """
     if workload.inputs:
         batch = workload.inputs(workload, device)
@@ -63,6 +72,9 @@ def make_batch(workload: Workload, spec: InputSpec | None, device: torch.device)
         return _to_device(batch, device)
     if spec is None:
         raise InvalidInput("there is no model to make a batch for; give the mark a model or inputs")
+    maker = _BatchMaker(workload, spec, device, [] if notes is None else notes)
+    if spec.timm_shape or spec.diffusers_config:
+        return maker.other_inputs()
     if spec.config is None:
         if workload.step:
             return {}
@@ -70,7 +82,6 @@ def make_batch(workload: Workload, spec: InputSpec | None, device: torch.device)
             f"there is no telling what {spec.name} takes; add inputs=, a function "
             "(workload, device) -> dict"
         )
-    maker = _BatchMaker(workload, spec, device)
     batch = maker.inputs()
     return batch | maker.targets(batch)
 
@@ -82,21 +93,33 @@ def _to_device(batch: object, device: torch.device) -> object:
 
 
 class _BatchMaker:
-    """Make random inputs and labels for a transformers model, sized by its config."""
+    """Make random inputs and labels for a library's model, sized by its config."""
 
-    def __init__(self, workload: Workload, spec: InputSpec, device: torch.device) -> None:
-        self._workload, self._spec, self._device = workload, spec, device
+    def __init__(
+        self, workload: Workload, spec: InputSpec, device: torch.device, notes: list[str]
+    ) -> None:
+        self._workload, self._spec, self._device, self._notes = workload, spec, device, notes
         self._config: PretrainedConfig = spec.config
         self._rows, self._length = workload.batch_size, workload.seq_len or 1
 
-    def inputs(self) -> dict[str, torch.Tensor]:
-        """Return the images, audio or token ids that the model reads."""
+    def other_inputs(self) -> Mapping[str, object]:
+        """Return what a timm or a diffusers model reads."""
+        spec, size = self._spec, self._workload.image_size
+        if spec.diffusers_config:
+            return denoising_inputs(
+                spec.diffusers_config, spec.arguments, size, self._length, self._noise, self._notes
+            )
+        assert spec.timm_shape is not None
+        return {"x": self._noise(spec.timm_shape[0], *height_and_width(size or spec.timm_shape))}
+
+    def inputs(self) -> dict[str, Any]:
+        """Return the images, audio or token ids that a transformers model reads."""
         main, config = self._spec.main, self._config
         classifies_images = self._workload.task == "image-classification"
         if main == "pixel_values" or (
             classifies_images and "input_ids" not in self._spec.arguments
         ):
-            return {main if main in self._spec.arguments else "pixel_values": self._images(config)}
+            return self._images(config, main if main in self._spec.arguments else "pixel_values")
         if main in ("input_values", "input_features"):
             return {main: self._audio(config)}
         if "input_ids" not in self._spec.arguments and main != "input_ids":
@@ -105,8 +128,14 @@ class _BatchMaker:
         if self._workload.mode == "generate":
             batch["attention_mask"] = torch.ones_like(batch["input_ids"])
         vision = getattr(config, "vision_config", None)
+        size = self._workload.image_size
         if vision is not None and "pixel_values" in self._spec.arguments:
-            batch |= add_image(config, self._spec.arguments, batch["input_ids"], self._noise)
+            batch |= add_image(config, self._spec.arguments, batch["input_ids"], self._noise, size)
+        if "image_grid_thw" in batch and size is None:
+            self._notes.append(_ASSUMED_SIZE)
+        elif "image_grid_thw" not in batch and size is not None:
+            cause = "takes images of one size" if "pixel_values" in batch else "got no image"
+            self._notes.append(f"image_size plays no part, since the model {cause}")
         return batch
 
     def targets(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -143,12 +172,18 @@ class _BatchMaker:
             ids[:, -1] = end  # BART and T5 classify from the end token
         return ids
 
-    def _images(self, config: PretrainedConfig) -> torch.Tensor:
+    def _images(self, config: PretrainedConfig, name: str) -> dict[str, object]:
         config = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
-        side = getattr(config, "image_size", None) or _IMAGE_SIDE
-        shape = tuple(side)[-2:] if isinstance(side, list | tuple) else (side, side)
+        own, asked = getattr(config, "image_size", None), self._workload.image_size
+        if not (own or asked):
+            self._notes.append(_ASSUMED_SIZE)
         frames = [config.num_frames] if self._is_video(config) else []
-        return self._noise(*frames, getattr(config, "num_channels", 3), *shape)
+        shape = (*frames, getattr(config, "num_channels", 3), *height_and_width(asked or own))
+        batch: dict[str, object] = {name: self._noise(*shape)}
+        resized = own and asked and height_and_width(own) != height_and_width(asked)
+        if resized and "interpolate_pos_encoding" in self._spec.arguments:
+            batch["interpolate_pos_encoding"] = True  # else the model refuses another size
+        return batch
 
     def _is_video(self, config: PretrainedConfig) -> bool:
         return hasattr(config, "num_frames") and self._workload.task != "image-classification"

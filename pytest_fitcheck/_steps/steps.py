@@ -7,6 +7,7 @@ import gc
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -14,6 +15,8 @@ from transformers import GenerationMixin
 
 from .. import _torch_compat as compat
 from .._core.errors import InvalidInput
+from .._core.fields import BITSANDBYTES_OPTIMIZERS
+from .._core.units import format_size
 from .._core.workload import Workload, training
 from .._models.libraries import require
 from .._models.model_profile import unwrapped
@@ -23,6 +26,20 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _LEARNING_RATE = 1e-4
+_BEAMS_GO_ON = "_beam_search_has_unfinished_sequences"
+# Sampling from random weights may trip a device's assert, and the rest need remote code, a
+# tokenizer or the values of tokens.
+_NOT_RUN: dict[str, object] = {
+    "do_sample": False,
+    "penalty_alpha": None,
+    "dola_layers": None,
+    "num_beam_groups": 1,
+    "stop_strings": None,
+    "max_time": None,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "bad_words_ids": None,
+}
 
 Generate = Callable[[nn.Module, Any, int], object]
 """Takes a model, the user's batch and the number of new tokens, as ``generate`` does."""
@@ -42,15 +59,19 @@ def make_optimizer(name: str, model: nn.Module, **options: Any) -> torch.optim.O
     kinds = dict.fromkeys(type(parameter) for parameter in parameters)
     groups = [{"params": [p for p in parameters if type(p) is kind]} for kind in kinds]
     options = {"lr": _LEARNING_RATE, **options}
-    if name == "adamw_8bit":
-        eight_bit: type[torch.optim.AdamW] = require("bitsandbytes", name).optim.AdamW8bit
-        return eight_bit(groups, **options)
+    if name in BITSANDBYTES_OPTIMIZERS:
+        kind, bits = BITSANDBYTES_OPTIMIZERS[name]
+        optimizers = require("bitsandbytes", name).optim
+        made: Callable[..., torch.optim.Optimizer] = getattr(optimizers, f"{kind}{bits}bit")
+        return made(groups, **({"is_paged": True} if "paged" in name else {}), **options)
     if name == "adamw_fused":
         return torch.optim.AdamW(groups, fused=True, **options)
     classes: dict[str, Callable[..., torch.optim.Optimizer]] = {
         "adamw": torch.optim.AdamW,
         "adafactor": torch.optim.Adafactor,
         "sgd": torch.optim.SGD,
+        "adagrad": torch.optim.Adagrad,
+        "rmsprop": torch.optim.RMSprop,
     }
     return classes[name](groups, **options)
 
@@ -58,15 +79,30 @@ def make_optimizer(name: str, model: nn.Module, **options: Any) -> torch.optim.O
 def generate(
     model: PreTrainedModel, batch: Mapping[str, object], new_tokens: int, **options: object
 ) -> object:
-    """Decode ``new_tokens`` tokens greedily, without stopping at an end token."""
+    """Decode ``new_tokens`` tokens by the model's generation config, and stop at no end token."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
         model = model.module
     inner: PreTrainedModel = unwrapped(model)
-    options |= {"do_sample": False, "num_beams": 1, "eos_token_id": None}
-    if "return_timestamps" in inspect.signature(inner.generate).parameters:
-        # Whisper's own method starts over at each timestamp that random weights happen to give.
-        return GenerationMixin.generate(inner, **batch, max_new_tokens=new_tokens, **options)
-    return model.generate(**batch, max_new_tokens=new_tokens, **options)
+    options |= _left_out(inner) | {"eos_token_id": None, "max_new_tokens": new_tokens}
+    with mock.patch.object(inner, _BEAMS_GO_ON, _below_the_limit, create=True):
+        if "return_timestamps" in inspect.signature(inner.generate).parameters:
+            # Whisper's own method starts over at each timestamp that random weights happen to give.
+            return GenerationMixin.generate(inner, **batch, **options)
+        return model.generate(**batch, **options)
+
+
+def _below_the_limit(_: object, __: object, at_limit: torch.Tensor, *rest: object) -> bool:
+    """Return whether a beam search goes on. With no end token, its scores cannot end it."""
+    return not at_limit.all()
+
+
+def _left_out(model: nn.Module) -> dict[str, object]:
+    """Return values that switch off the model's generation settings that are not run."""
+    settings = getattr(model, "generation_config", None)
+    found = {k: off for k, off in _NOT_RUN.items() if getattr(settings, k, None) not in (None, off)}
+    if (getattr(settings, "num_return_sequences", None) or 1) > 1:
+        found.pop("do_sample", None)  # each sample is a row
+    return found
 
 
 def run_steps(
@@ -76,8 +112,8 @@ def run_steps(
     *,
     before_last: Callable[[], None],
     generator: Generate = generate,
-) -> None:
-    """Run the workload's steps, and call ``before_last`` just before the last one.
+) -> list[str]:
+    """Run the workload's steps, and return notes on them. ``before_last`` precedes the last one.
 
     Training takes two steps, because the optimizer's state exists only after the first.
     """
@@ -97,6 +133,17 @@ def run_steps(
                     generator(model, batch, workload.new_tokens)
                 else:
                     forward(model, batch)
+    if workload.mode == "generate" and not workload.step and (off := _left_out(unwrapped(model))):
+        return [f"generation ran without the model's own {', '.join(off)}"]
+    states = (
+        [value for state in optimizer.state.values() for value in state.values()]
+        if optimizer
+        else []
+    )
+    if paged := sum(state.nbytes for state in states if getattr(state, "is_paged", False)):
+        where = "the driver moves it to RAM when the card is full"
+        return [f"{format_size(paged)} of paged optimizer state is not in the need, since {where}"]
+    return []
 
 
 def gradients_of(model: nn.Module, workload: Workload, batch: object) -> torch.Tensor:

@@ -81,7 +81,8 @@ class Attribution:
             self._names = {}
 
     def _enter(self, module: nn.Module, args: object) -> None:
-        self._stack.append(self._names.get(module) or type(module).__name__)
+        unnamed = self._stack[-1] if self._stack else type(module).__name__
+        self._stack.append(self._names.get(module, unnamed))
         self._note_nodes()
 
     def _leave(self, module: nn.Module, args: object, output: object) -> None:

@@ -22,7 +22,7 @@ _OTHERWISE_IN_PLACE = {"add", "scatter_add", "scatter", "index_add"}
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 
 
-class _Storage(weakref.ref[torch.UntypedStorage]):
+class Storage(weakref.ref[torch.UntypedStorage]):
     """A weak reference to a storage, with its entry in the trace if it is counted."""
 
     __slots__ = ("allocation", "category", "key")
@@ -49,10 +49,10 @@ class Tracker(compat.DispatchMode):
         """Whether to let DTensors and torch's fake tensors through. The check costs time."""
         self._device_type = device_type
         self._limit = limit
-        self._storages: dict[int, _Storage] = {}
+        self._storages: dict[int, Storage] = {}
         self._paused = 0
         # The operand and the result of the latest operator, if autograd could have run it in place.
-        self._reusable: tuple[_Storage, _Storage] | None = None
+        self._reusable: tuple[Storage, Storage] | None = None
 
     def __torch_dispatch__(
         self,
@@ -115,7 +115,7 @@ class Tracker(compat.DispatchMode):
         key = compat.storage_id(tensor)
         known = self._storages.get(key)
         if known is None:
-            known = self._storages[key] = _Storage(storage, self._released)
+            known = self._storages[key] = Storage(storage, self._released)
             known.key, known.allocation, known.category = key, None, None
             if not self._paused:
                 known.allocation = self.allocate(storage.nbytes())
@@ -231,7 +231,7 @@ class Tracker(compat.DispatchMode):
     def forget(self, key: int) -> None:
         """Drop what is kept about the freed storage with this id. Subclasses override it."""
 
-    def _charge(self, known: _Storage) -> None:
+    def _charge(self, known: Storage) -> None:
         storage = known()
         if known.allocation is None and storage is not None:
             known.allocation = self.allocate(storage.nbytes(), category=known.category)
@@ -248,7 +248,7 @@ class Tracker(compat.DispatchMode):
             old, new = (self._storages.get(compat.storage_id(t)) for t in (operand, result))
             self._reusable = (old, new) if old is not None and new is not None else None
 
-    def _released(self, known: _Storage) -> None:
+    def _released(self, known: Storage) -> None:
         self._storages.pop(known.key, None)
         self.forget(known.key)
         allocation, events = known.allocation, self.trace.events

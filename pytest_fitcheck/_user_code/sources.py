@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from types import FrameType
 from unittest import mock
 
@@ -77,7 +78,9 @@ class Sources:
 
         Code has the state in which it was first seen, since that is what stays imported.
         """
-        names = {f"{FILE}{path}" for path in data} | (self._seen if user_code else set())
+        names = {f"{FOLDER if Path(path).is_dir() else FILE}{path}" for path in data} | (
+            self._seen if user_code else set()
+        )
         code = {}
         for name, module in list(sys.modules.items()):
             file, package = getattr(module, "__dict__", {}).get("__file__"), name.partition(".")[0]

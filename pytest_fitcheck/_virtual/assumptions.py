@@ -47,7 +47,7 @@ def assume_result(
 def _settle(operands: list[Tensor], output: Tensor, *, deciding: bool) -> None:
     """Give ``x & False`` and ``x | True`` their values. A search at its limit ends that way."""
     if output.dtype != torch.bool or not values.is_small(output):
-        return None
+        return
     for operand in filter(values.is_small, operands):
         state = values.state_of(operand)
         if state >= ASSUMED and bool((values.on_host(operand).bool() == deciding).all()):

@@ -47,6 +47,11 @@ class VirtualBuildContext(BuildContext):
     def fill(self, model: nn.Module) -> None:
         """An outline is all that the card needs."""
 
+    def stand_in(self, weight: torch.Tensor) -> torch.Tensor:
+        view = compat.card_view(weight, self.device)
+        vars(view)["source"] = weight  # the view does not own its address
+        return view
+
     def fetch_uncounted(self, tensor: torch.Tensor) -> torch.Tensor:
         return compat.card_view(tensor, self.device)
 

@@ -11,9 +11,10 @@ import importlib
 import os
 import sys
 
+from .._allocator.passes import load_compiled
 from .._allocator.runtime import with_collectives
 from .._core.errors import Undecidable, one_line
-from .._core.fields import QUANTIZED
+from .._core.fields import BITSANDBYTES_OPTIMIZERS, QUANTIZED
 from .._core.result import DEVICE, META, VIRTUAL, Result
 from .._core.workload import Workload
 from .._user_code.sources import Sources
@@ -36,7 +37,10 @@ def main() -> None:
         os.chdir(envelope.folder)
         reply = _reply(envelope.request, sources)
         send(protocol.encode(reply))
-        gc.collect()  # while nobody is waiting
+        # A simulation's garbage is all young, and the traces that it keeps are slow to walk.
+        simulated = isinstance(getattr(envelope.request, "question", None), protocol.Simulate)
+        if not isinstance(envelope.request, protocol.ImportLibraries):
+            gc.collect(1 if simulated else 2)
 
 
 def _reply(request: protocol.Request, sources: Sources) -> Inspected | Imported | Answer:
@@ -61,7 +65,8 @@ def _answer_on_rank(request: Ask) -> Answer:
 
 def _answer(request: Ask, sources: Sources) -> Answer:
     """Import the user's functions, do the dry run, and list what its result depends on."""
-    from .._models.config import config_files
+    from .._checkpoints.files import watched_files
+    from .._datasets.files import watched_paths
     from .._user_code.importing import imported
 
     question, subject = request.question, request.question.subject
@@ -82,8 +87,8 @@ def _answer(request: Ask, sources: Sources) -> Answer:
     except Exception as error:
         result, spent = unanswered(question, f"fitcheck itself failed: {one_line(error)}"), True
     plain = subject.workload.without_code()
-    data = list(config_files(plain.model, tokenizer=bool(plain.dataset)))
-    data += [plain.dataset] if plain.dataset else []
+    data = watched_files(plain.model, tokenizer=bool(plain.dataset))
+    data += watched_paths(plain.dataset) if plain.dataset else []
     if result.engine == VIRTUAL and not spent:
         from .._virtual.dry_run import is_spent
 
@@ -93,13 +98,14 @@ def _answer(request: Ask, sources: Sources) -> Answer:
 
 def _import_libraries(workload: Workload) -> None:
     loaded = len(sys.modules)
+    load_compiled()
     with contextlib.suppress(Exception):  # the dry run meets the error again, and reports it
         from .._dryrun import real  # noqa: F401
         from .._simulator import simulated  # noqa: F401
 
         if workload.lora:
             importlib.import_module("peft")
-        if workload.precision in QUANTIZED or workload.optimizer == "adamw_8bit":
+        if workload.precision in QUANTIZED or workload.optimizer in BITSANDBYTES_OPTIMIZERS:
             importlib.import_module("bitsandbytes")
     if len(sys.modules) > loaded:
         gc.freeze()  # collections need not walk the libraries again

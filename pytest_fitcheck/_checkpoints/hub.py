@@ -1,13 +1,15 @@
-"""Fetching a model's config from the Hugging Face Hub, and explaining why that failed."""
+"""Fetching a model's small files from the Hugging Face Hub, and explaining why that failed."""
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import re
 import time
 from pathlib import Path
 
 import huggingface_hub
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from .._core.error_kinds import causes
@@ -25,8 +27,8 @@ def is_path(model: str) -> bool:
     return Path(model).expanduser().exists() or not _HUB_ID.fullmatch(model)
 
 
-def require_hub_access(model: str) -> None:
-    """Raise the Hub's error unless it answers a single request for the model's config.
+def require_hub_access(model: str, name: str = "config.json") -> None:
+    """Raise the Hub's error unless it answers a single request for one of the model's files.
 
     A download would retry for minutes after a refusal. After a time-out no request is sent for a
     while, or every model would wait as long again.
@@ -38,7 +40,7 @@ def require_hub_access(model: str) -> None:
         raise ConnectionError("offline mode is on")
     try:
         response = huggingface_hub.get_session().head(
-            huggingface_hub.hf_hub_url(model, "config.json"),
+            huggingface_hub.hf_hub_url(model, name),
             headers=build_hf_headers(),
             timeout=constants.HF_HUB_ETAG_TIMEOUT,
         )
@@ -49,23 +51,27 @@ def require_hub_access(model: str) -> None:
         raise
 
 
-def cached_config(model: str) -> str | None:
-    """Return the path of the model's config in the Hub's local cache, if it is there."""
-    found = huggingface_hub.try_to_load_from_cache(model, "config.json")
-    return found if isinstance(found, str) else None
+def cached_file(model: str, name: str) -> Path | None:
+    """Return the path of one of the model's files in the Hub's local cache, if it is there."""
+    found = huggingface_hub.try_to_load_from_cache(model, name)
+    return Path(found) if isinstance(found, str) else None
 
 
-def fetch_config(model: str) -> Path:
-    """Return the path of the model's config, downloading it only if it is not cached.
+def fetch_file(model: str, name: str) -> Path | None:
+    """Return the path of one of the model's files, or ``None`` if the model has no such file.
 
-    Raise a transient ``Undecidable`` if that fails.
+    The Hub is asked only if its local cache does not know. Raise a transient ``Undecidable`` if it
+    gives no answer.
     """
     try:
-        if cached := cached_config(model):
-            return Path(cached)
-        require_hub_access(model)
-        return Path(huggingface_hub.hf_hub_download(model, "config.json"))
+        if found := huggingface_hub.try_to_load_from_cache(model, name):
+            return Path(found) if isinstance(found, str) else None
+        with contextlib.suppress(EntryNotFoundError):  # the download notes that in the cache
+            require_hub_access(model, name)
+        return Path(huggingface_hub.hf_hub_download(model, name))
     except Exception as error:
+        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+            return None
         raise Undecidable(explain_hub_error(model, error), transient=True) from error
 
 

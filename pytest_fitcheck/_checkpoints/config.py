@@ -1,4 +1,4 @@
-"""Finding and reading a model's config."""
+"""Reading a transformers model's config."""
 
 from __future__ import annotations
 
@@ -12,22 +12,13 @@ from typing import TYPE_CHECKING
 
 import transformers
 
-from .._core.errors import InvalidInput, Undecidable, one_line
+from .._core.errors import Undecidable, one_line
 from .._core.fields import is_config, precision_name
-from .hub import cached_config, fetch_config, is_path, revision_file
+from .files import GENERATION, JsonFile, main_file, read_file
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "chat_template.jinja",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-)
 _MAX_LAYERS = 4096
 _LAYER_COUNT = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depths?")
 
@@ -39,7 +30,7 @@ def load_config(model: str | PretrainedConfig) -> PretrainedConfig:
     ``Undecidable`` if the Hub gives no config or the model cannot be built here.
     """
     if isinstance(model, str):
-        return _read(model, _config_file(model))
+        return _read(main_file(model))
     _require_buildable(vars(model))
     return copy.deepcopy(model)
 
@@ -52,26 +43,34 @@ def text_config(config: PretrainedConfig) -> PretrainedConfig:
         return config.get_text_config(decoder=True)
 
 
-def config_files(model: object, *, tokenizer: bool = False) -> list[str]:
-    """Return the files to watch for a change in ``model``'s config and, if asked, its tokenizer."""
-    if not isinstance(model, str):
-        return []
-    if is_path(model):
-        file = _local_file(model)
-        names = _TOKENIZER_FILES if tokenizer else ()
-        return [str(file), *(str(file.with_name(name)) for name in names)]
-    return [revision_file(model), *filter(None, [cached_config(model)])]
-
-
 def own_precision(config: PretrainedConfig) -> str:
-    """Return the precision that the checkpoint is stored in, or fp32 if it names none."""
+    """Return the precision that the checkpoint is stored in, or its usual one if it names none."""
     quantization = stored_quantization(config)
     if quantization.get("load_in_4bit") or quantization.get("_load_in_4bit"):
         return str(quantization.get("bnb_4bit_quant_type", "fp4"))
     if quantization.get("load_in_8bit") or quantization.get("_load_in_8bit"):
         return "int8"
     stored = getattr(config, "dtype", None) or getattr(text_config(config), "dtype", None)
-    return precision_name(stored) or "fp32"
+    named, method = precision_name(stored), quantization.get("quant_method")
+    if (method in ("awq", "gptq") and named is None) or (method, named) == ("awq", "bf16"):
+        return "fp16"  # AwqQuantizer.update_dtype
+    return named or ("bf16" if method else "fp32")
+
+
+def generation_config(model: str) -> transformers.GenerationConfig:
+    """Return the settings that ``from_pretrained`` gives a model, as in ``adjust_generation_fn``.
+
+    Raise ``Undecidable`` if the Hub does not say whether the model has any.
+    """
+    file = read_file(model, GENERATION)
+    if file is None:
+        return transformers.GenerationConfig.from_dict(
+            main_file(model).values | {"_from_model_config": True}
+        )
+    try:
+        return transformers.GenerationConfig.from_dict(file.values)
+    except (TypeError, ValueError) as error:
+        raise file.error(f"is not a valid generation config: {one_line(error)}") from error
 
 
 def stored_quantization(config: PretrainedConfig) -> dict[str, object]:
@@ -95,33 +94,11 @@ def _require_buildable(settings: Mapping[str, object]) -> None:
                 )
 
 
-def _local_file(model: str) -> Path:
-    path = Path(model).expanduser().absolute()
-    return path if path.is_file() else path / "config.json"
-
-
-def _config_file(model: str) -> Path:
-    if not is_path(model):
-        return fetch_config(model)
-    if not _local_file(model).is_file():
-        raise InvalidInput(f"model {model!r} is not a Hub id or a folder with a config.json")
-    return _local_file(model)
-
-
-def _read(model: str, file: Path) -> PretrainedConfig:
-    def refuse(problem: str) -> Exception:
-        if is_path(model):
-            return InvalidInput(f"{file} {problem}")
-        return Undecidable(f"{model}'s cached {file} {problem}", transient=True)
-
-    try:
-        values = json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise refuse(f"is not valid JSON: {error}") from error
-    if not isinstance(values, dict) or not isinstance(values.get("model_type"), str):
-        raise refuse("has no model_type")
+def _read(file: JsonFile) -> PretrainedConfig:
+    model, values, kind = file.model, file.values, file.values.get("model_type")
+    if not isinstance(kind, str):
+        raise file.error("has no model_type")
     _require_buildable(values)  # some config classes make a list with an entry for each layer
-    kind = values["model_type"]
     if kind not in transformers.CONFIG_MAPPING:
         if "auto_map" in values:
             raise Undecidable(
@@ -135,6 +112,6 @@ def _read(model: str, file: Path) -> PretrainedConfig:
     except ImportError:
         raise
     except Exception as error:
-        raise refuse(f"is not a valid {kind} config: {one_line(error)}") from error
+        raise file.error(f"is not a valid {kind} config: {one_line(error)}") from error
     config.name_or_path = model
     return config
