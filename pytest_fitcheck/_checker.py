@@ -15,13 +15,13 @@ from ._core.decision import Decision, Verdict
 from ._core.device import Target
 from ._core.errors import FitcheckError, InvalidInput, Unsupported
 from ._core.result import DECLARED, Outcome, Result
-from ._core.workload import Workload, changes, format_fields, open_sizes, require_trainable
+from ._core.workload import Workload, changes, format_fields, open_sizes, require_trainable, splits
 from ._decide.batch_search import MAX_BATCH, search_workload
 from ._decide.decide import decide, describe_result
 from ._decide.declared import declared_result, refused_result, with_stated_need
 from ._decide.fallback_search import Limits, Probe
 from ._decide.permissions import SAFE, Permissions
-from ._decide.scaling import cards_needed
+from ._decide.scaling import cards_needed, routing_note
 from ._decide.search_step import SearchStep
 from ._engines import Engines
 from ._hardware.machine import Machine
@@ -143,8 +143,13 @@ class Checker:
         finally:
             self.lease.release()
         if decision.verdict is Verdict.TOO_BIG and workload.parallel and not body:
-            advice = cards_needed(workload, target, self.probe, self.settings.limits)
+            larger = functools.partial(self.probe, how=self._for_advice)
+            advice = cards_needed(workload, target, larger, self.settings.limits)
             decision = dataclasses.replace(decision, reason=f"{decision.reason}; {advice}")
+        if splits(workload, "ep") and decision.engine and decision.required_bytes and not body:
+            worst = self.prober.simulate(decision.effective, target, skewed=True)
+            notes = (*decision.notes, routing_note(worst, target))
+            decision = dataclasses.replace(decision, notes=notes)
         if not words:
             return decision
         cached = all(step.result.cached for step in searched) if searched else decision.cached

@@ -62,7 +62,7 @@ class Engines:
     ) -> Result:
         """Return the virtual GPU's result where ``meta`` needs confirming, and else ``meta``'s."""
         proposed = self._prober.simulate(workload, target, defers=True)
-        if not _needs_confirming(proposed, budget):
+        if not _needs_confirming(proposed, 0 if workload.parallel else budget):
             return proposed
         virtual = self._prober.run_virtually(workload, target)
         if virtual.outcome is not Outcome.UNKNOWN or virtual.undecided:
@@ -144,6 +144,10 @@ def _settles(simulated: Result, target: Target) -> bool:
     """Return whether a simulation is so clear that a real run would add nothing."""
     memory, capacity = simulated.memory, target.capacity_bytes
     if simulated.outcome is Outcome.OOM and memory and capacity:
-        clear = memory.required_bytes > capacity * _CLEAR_MISS
+        # Other kinds of device have kernels that are not modelled, and may need far less.
+        modelled = target.device.kind in ("cuda", "rocm")
+        clear = (
+            memory.required_bytes if modelled else memory.resident_bytes
+        ) > capacity * _CLEAR_MISS
         return clear and not _may_fit_when_fused(simulated, target)
     return simulated.outcome in (Outcome.INVALID, Outcome.UNSUPPORTED)

@@ -7,9 +7,9 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from ._core.device import Device
-from ._core.errors import unknown_name
+from ._core.errors import Unsupported, unknown_name
 from ._core.fields import QUANTIZED
-from ._core.workload import DEFAULT_SEQ_LEN, DEFAULTS, Workload
+from ._core.workload import DEFAULT_SEQ_LEN, DEFAULTS, Workload, has_ranks
 
 if TYPE_CHECKING:
     import torch
@@ -161,13 +161,18 @@ class Fit:
         from ._hardware.devices import device_of_rank, local_device
 
         device = self._devices[0] if self._devices else local_device(self._workload.device)
-        return device_of_rank(device) if self._workload.parallel else device
+        return device_of_rank(device) if has_ranks(self._workload) else device
 
     def _builder(self) -> Builder:
         from ._models.build import Builder
         from ._models.context import BuildContext
 
-        return Builder(self._workload, BuildContext(self._hardware))
+        context = BuildContext(self._hardware)
+        if self._workload.parallel == "device_map":
+            if self._hardware.index is None:
+                raise Unsupported('parallel="device_map" needs cards, and this machine has none')
+            context.cards = [device.index for device in self.devices]
+        return Builder(self._workload, context)
 
     def _survey(self) -> None:
         """Fill in the fields that come from the model, by building it without weights."""

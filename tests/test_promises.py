@@ -28,7 +28,7 @@ RECORDS = {
     "engine",
     "BatchPlan": "batch_size grad_accum effective_batch tried",
     "DatasetProfile": "samples format file_format avg_tokens p95_tokens max_tokens empty "
-    "duplicates quality estimated token_source",
+    "duplicates quality estimated token_source notes",
     "Decision": f"{NEED} target verdict reason source cached requested effective changes nonfinite "
     "capacity_bytes peak_reserved_bytes breakdown phases peak_module timeline notes attempts "
     "engine",
@@ -41,7 +41,7 @@ RECORDS = {
     "Workload": "model task mode precision compute_dtype double_quant batch_size grad_accum "
     "seq_len new_tokens lora lora_targets optimizer gradient_checkpointing attention "
     "probe_weights dataset text_field inputs step device memory gpus exclusive compile parallel "
-    "tp_size loss_parallel heal body",
+    "tp_size loss_parallel heal body image_size ep_size overlap",
 }
 ERRORS = ("DoesNotFit", "InvalidInput", "Undecidable", "Unsupported")
 

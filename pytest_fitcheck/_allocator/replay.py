@@ -18,8 +18,12 @@ def replay(trace: Trace, runtime: Runtime, capacity: int | None, engine: str) ->
 
     A reserved peak above the capacity proves nothing, since the allocator gives cached segments
     back before it fails. So the verdict and the peaks come from a replay at the capacity. If that
-    overflows, the peaks are those on a device that is large enough.
+    overflows, the peaks are those on a device that is large enough. Of several cards, the fullest
+    counts.
     """
+    if trace.cards > 1:
+        each = (replay(trace.on_card(n), runtime, capacity, engine) for n in range(trace.cards))
+        return max(each, key=lambda memory: memory.required_bytes)
     limit = UNLIMITED if capacity is None else capacity - runtime.context_bytes
     passes = Passes(trace, runtime)
     run = passes.run(limit)
@@ -88,5 +92,7 @@ def _live_by_category(passes: Passes, run: Pass, end: int) -> dict[str, int]:
     totals = dict.fromkeys(CATEGORIES, 0)
     for number, times in Counter(passes.events[:end]).items():
         if times == 1:
-            totals[passes.allocations[number].category] += run.block_sizes[number]
+            category, size = passes.allocations[number].category, run.block_sizes[number]
+            if size:
+                totals[category] = totals.get(category, 0) + size
     return totals

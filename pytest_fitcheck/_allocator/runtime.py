@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from .._core.backends import BACKENDS
 from .._core.device import Device
 from .._core.units import GIB, KIB, MIB, format_size
 from .._hardware.chips import Chip, chip_of
@@ -40,7 +41,7 @@ def runtime_for(
         return Runtime()
     if device.kind not in ("cuda", "rocm"):
         note = f"{device.kind} kernels and workspaces are not modelled"
-        return Runtime(caching=device.kind == "xpu", notes=(note,))
+        return Runtime(caching=device.kind in BACKENDS, notes=(note,))
     settings, notes = _allocator_settings(environ)
     settings = dataclasses.replace(settings, oldest_first=oldest_first)
     if device.kind == "rocm":

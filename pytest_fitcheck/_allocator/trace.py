@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 WEIGHTS, GRADIENTS, OPTIMIZER_STATE = "weights", "gradients", "optimizer_state"
 ACTIVATIONS, KV_CACHE, TEMPORARIES = "activations", "kv_cache", "temporaries"
 CATEGORIES = (WEIGHTS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, KV_CACHE, TEMPORARIES)
+BUCKETS, GATHERED = TRANSFERS = "buckets", "gathered_parameters"
+"""What ranks allocate for their collectives. A breakdown has these only if the peak holds some."""
 
 # Kinds of event. A tensor has a fixed size. The replay sizes a BLAS workspace, transformers'
 # warm-up block and a reduction's buffer for the device. EMPTY_CACHE allocates nothing.
@@ -16,12 +18,23 @@ TENSOR, WORKSPACE, WARMUP, EMPTY_CACHE, REDUCTION = range(5)
 class Allocation:
     """One storage. It appears in a trace once when it is made, and again when it is freed."""
 
-    __slots__ = ("category", "columns", "kind", "layer", "module", "phase", "size", "stream")
+    __slots__ = (
+        "card",
+        "category",
+        "columns",
+        "kind",
+        "layer",
+        "module",
+        "phase",
+        "size",
+        "stream",
+    )
 
     def __init__(
         self, size: int, phase: str, category: str, module: str, kind: int = TENSOR, stream: int = 0
     ):
         self.stream = stream
+        self.card = 0
         self.layer = 0
         """In the trace of a shortened model: the layer that it belongs to."""
         self.columns = 0
@@ -40,6 +53,15 @@ class Trace:
     events: list[Allocation] = field(default_factory=list)
     last_step: int = 0
     """The index of the first event of the last step, where peak counters are reset."""
+    cards: int = 1
+
+    def on_card(self, card: int) -> Trace:
+        """Return the events of one of several cards."""
+        before, after = (
+            [event for event in part if event.card == card or event.kind == EMPTY_CACHE]
+            for part in (self.events[: self.last_step], self.events[self.last_step :])
+        )
+        return Trace(before + after, len(before))
 
 
 def rescaled(trace: Trace, prime: int, batch_size: int) -> Trace:
@@ -54,7 +76,7 @@ def rescaled(trace: Trace, prime: int, batch_size: int) -> Trace:
         while size and size % prime == 0 and event.category in (ACTIVATIONS, KV_CACHE, TEMPORARIES):
             size, scale = size // prime, scale * batch_size
         copies[event] = Allocation(
-            size * scale, event.phase, event.category, event.module, event.kind
+            size * scale, event.phase, event.category, event.module, event.kind, event.stream
         )
-        copies[event].columns = event.columns
-    return Trace([copies[event] for event in trace.events], trace.last_step)
+        copies[event].columns, copies[event].card = event.columns, event.card
+    return Trace([copies[event] for event in trace.events], trace.last_step, trace.cards)

@@ -69,7 +69,9 @@ def adapter_file(model: str) -> JsonFile | None:
         with contextlib.suppress(Undecidable):
             fetch_file(model, ADAPTER)
     path = _local_copy(model, ADAPTER)
-    return _parsed(model, path) if path else None
+    found = _parsed(model, path) if path else None
+    beside_a_model = _local_copy(model, CONFIG) is not None
+    return None if found and beside_a_model and "peft_type" not in found.values else found
 
 
 def base_of(model: str) -> str:

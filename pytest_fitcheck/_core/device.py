@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from .backends import BACKENDS
+
 VIRTUAL_GPU_VARIABLE = "FITCHECK_VIRTUAL_GPU"
 
 
@@ -21,7 +23,7 @@ class Device:
     """One card, or the CPU with its RAM. A figure that could not be read is ``None``."""
 
     kind: str
-    """``cuda``, ``rocm``, ``xpu``, ``mps`` or ``cpu``."""
+    """``cuda``, ``rocm``, ``xpu``, ``npu``, ``mps`` or ``cpu``."""
     name: str
     total_bytes: int | None
     free_bytes: int | None = None
@@ -39,8 +41,8 @@ class Device:
     @property
     def torch_device(self) -> str:
         """The name that ``torch.device`` takes, such as ``cuda:0``."""
-        kind = "cuda" if self.kind == "rocm" else self.kind
-        return f"{kind}:{self.index or 0}" if kind in ("cuda", "xpu") else kind
+        backend = BACKENDS.get(self.kind)
+        return f"{backend.device_type}:{self.index or 0}" if backend else self.kind
 
     @property
     def short_name(self) -> str:

@@ -51,11 +51,11 @@ _QUANTIZING = (
     "transformers.utils.quantization_config",
 )
 
-_BACKEND = r"\b(?:cuda|hip|rocm|xpu|mps|npu|gpu|sycl|triton|nccl)"
+_BACKEND = r"\b(?:cuda|hip|rocm|xpu|mps|npu|gpu|sycl|triton|[nh]ccl)"
 _LOW_PRECISION = r"(?:\b(?:half|b?float16|[bf][fp]16|tf32|bhalf)\b|\bfloat8\w*)"
 _REFUSAL = r"(?:not support|n't support|unsupported|only support|not implemented|requires?\b)"
 
-# The patterns follow the raise statements of torch, transformers, peft and bitsandbytes.
+# The patterns follow the raise statements of torch, torch_npu, transformers, peft and bitsandbytes.
 # The first match wins. The order puts the specific before the general: FlashAttention's
 # complaint about dtypes is about attention, and FP8 quantization's is about quantization.
 _PATTERNS = {
@@ -64,6 +64,8 @@ _PATTERNS = {
         r"\billegal (?:memory access|address|instruction was)|cudaErrorIllegal|cudaErrorAssert",
         rf"{_BACKEND}.*\b(?:misaligned address|unspecified launch failure|uncorrectable ECC)",
         r"_DEVICE_LOST\b|HSA_STATUS_ERROR_(?:EXCEPTION|MEMORY_APERTURE)|memory access fault by GPU",
+        r"\b(?:aicore|aicpu|vector core) (?:execution is abnormal|trap (?:read|write) out-of-b)",
+        r"\bHBM MULTI BIT ECC ERROR|\bUCE ERROR\b",
     ),
     ErrorKind.HOST_OOM: (
         r"\bDefaultCPUAllocator\b.*(?:can.?t allocate|cannot allocate|not enough) memory",
@@ -76,7 +78,7 @@ _PATTERNS = {
         r"\b(?:CU|HIP|ROC)\w+_STATUS_\w*ALLOC(?:ATION)?_FAILED|miopenStatusAllocFailed",
         r"(?:cuda|hip)Error(?:MemoryAllocation|OutOfMemory)|CUDA_ERROR_OUT_OF_MEMORY",
         r"_ERROR_OUT_OF_DEVICE_MEMORY|^Invalid buffer size: [\d.]+ [GM]i?B",
-        r"\bno executable batch size\b",
+        r"\bno executable batch size\b|\bfailed to apply for memory\b",
         # On a MIG slice the allocator fails an NVML call while it builds its own message.
         r"NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CachingAllocator",
     ),
@@ -127,14 +129,15 @@ _PATTERNS = {
         r"\bbitsandbytes\b.*\b(?:binary|CUDA)|\bCUDA setup failed|\bnative code method attempted",
     ),
     ErrorKind.NO_DEVICE: (
-        r"\bnot compiled with (?:CUDA|XPU|ROCm|MPS)|\bno kernel image is available",
+        r"\bnot compiled with (?:CUDA|XPU|ROCm|MPS|NPU)|\bno kernel image is available",
         r"\bno (?:CUDA|HIP|XPU)[- ](?:GPUs?|capable device)|\bfound no NVIDIA driver",
         r"\binvalid device ordinal|\bdriver (?:on your system is too old|version is insufficient)",
         r"\bdevice\(?s?\)? (?:is/are|is|are) busy or unavailable",
         r"\bdeserialize object on (?:a )?\w+ device|\bnot linked with support for \w+ devices",
         r"\bCUDA (?:driver initialization failed|unknown error)|\blibcudart functions unavailable",
         r"\b(?:MPS|XPU) (?:backend|device)s? (?:is|are) (?:not available|supported on)",
-        r"\bonly supported with GPUs, no GPUs found|\binvalid device id\b|\bdevice index .* range",
+        r"\bonly supported with GPUs, no GPUs found|\bno NPUs are available",
+        r"\binvalid device id\b|\bdevice index .* range",
     ),
     ErrorKind.PRECISION: (
         r"\bunscale fp16 gradients|\blow precision dtypes?\b.*not supported",

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, TypeGuard
 
+from .backends import BACKENDS, CARD_TYPES
 from .errors import InvalidInput, require_count, unknown_name
 from .units import parse_size
 
@@ -55,7 +56,7 @@ _OPTIMIZER_SPELLINGS = {
     "ademamix": "ademamix_32bit",
     "rmsprop-bnb": "rmsprop_bnb_32bit",
 }
-DEVICES = ("any", "gpu", "cuda", "rocm", "xpu", "mps", "cpu")
+DEVICES = ("any", "gpu", *BACKENDS, "mps", "cpu")
 HEALABLE = (
     "batch_size",
     "grad_accum",
@@ -243,11 +244,11 @@ def _heal(field: str, value: object) -> bool | str | tuple[str, ...]:
     return tuple(name for name in HEALABLE if name in value)
 
 
-_one_device = _choice(*DEVICES, spellings={"cuda:0": "cuda", "xpu:0": "xpu", "mps:0": "mps"})
+_one_device = _choice(*DEVICES, spellings={f"{name}:0": name for name in (*CARD_TYPES, "mps")})
 
 
 def _device(field: str, value: object) -> str | tuple[str, ...]:
-    if index := re.fullmatch(r"(cuda|xpu):([1-9]\d*)", str(value)):
+    if index := re.fullmatch(rf"({'|'.join(CARD_TYPES)}):([1-9]\d*)", str(value)):
         better = f'device="{index[1]}", gpus={int(index[2]) + 1}'
         raise InvalidInput(f"{field} names a kind of device; for {index[0]}, write {better}")
     if not isinstance(value, list | tuple | set | frozenset):
@@ -257,9 +258,8 @@ def _device(field: str, value: object) -> str | tuple[str, ...]:
     if len(kinds) == 1:
         return kinds[0]
     if not kinds or named & {"any", "gpu", "cpu"}:
-        raise InvalidInput(
-            f'a list of devices takes "cuda", "rocm", "xpu" and "mps", not {value!r}'
-        )
+        allowed = ", ".join(f'"{kind}"' for kind in BACKENDS)
+        raise InvalidInput(f'a list of devices takes {allowed} and "mps", not {value!r}')
     return kinds
 
 
@@ -300,11 +300,14 @@ PARSERS: dict[str, Parser] = {
     "exclusive": _flag,
     "compile": _compile,
     "parallel": _choice(
-        "ddp", "fsdp", "tp", "fsdp+tp", spellings={"fsdp2": "fsdp", "tp+fsdp": "fsdp+tp"}
+        *("ddp", "fsdp", "tp", "fsdp+tp", "ep", "fsdp+ep", "device_map"),
+        spellings={"fsdp2": "fsdp", "tp+fsdp": "fsdp+tp", "ep+fsdp": "fsdp+ep"},
     ),
     "tp_size": require_count,
     "loss_parallel": _flag,
     "heal": _heal,
     "body": _flag,
     "image_size": _image_size,
+    "ep_size": require_count,
+    "overlap": _flag,
 }

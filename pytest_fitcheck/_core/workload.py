@@ -55,6 +55,8 @@ class Workload:
     heal: bool | str | Sequence[str] | None = None
     body: bool = False
     image_size: int | Sequence[int] | None = None
+    ep_size: int | None = None
+    overlap: bool = False
 
     def __post_init__(self) -> None:
         self._set_fields(dict(vars(self)))
@@ -148,36 +150,65 @@ def arithmetic(workload: Workload) -> str | None:
     return precision.removesuffix("-mixed") if precision else None
 
 
-def mesh_shape(workload: Workload) -> tuple[int, int]:
-    """Return the number of data-parallel ranks and the number of tensor-parallel ranks."""
-    ranks = workload.gpus or 1
-    if workload.parallel == "tp":
-        return 1, ranks
-    tensor = workload.tp_size or 1
-    return ranks // tensor, tensor
+def has_ranks(workload: Workload) -> bool:
+    """Return whether the workload runs as one process for each device."""
+    return workload.parallel not in (None, "device_map")
+
+
+def splits(workload: Workload, *ways: str) -> bool:
+    """Return whether ``parallel`` includes one of these ways, such as ``"fsdp"`` or ``"ep"``."""
+    return any(way in ways for way in (workload.parallel or "").split("+"))
+
+
+def is_sharded(workload: Workload) -> bool:
+    """Return whether each rank holds only a part of the weights."""
+    return splits(workload, "fsdp", "tp", "ep")
+
+
+def inner_ranks(workload: Workload) -> int:
+    """Return the number of ranks that split each tensor, or that share out the experts."""
+    if workload.parallel in ("tp", "ep"):
+        return workload.gpus or 1
+    return workload.tp_size or workload.ep_size or 1
 
 
 def _check_mesh(workload: Workload) -> None:
     """Raise ``InvalidInput`` if the fields about parallelism contradict each other."""
     parallel = workload.parallel or ""
     if parallel and workload.gpus is None:
-        raise InvalidInput(f"parallel={parallel!r} needs gpus, the number of ranks")
-    if parallel == "fsdp+tp" and workload.tp_size is None:
-        raise InvalidInput('parallel="fsdp+tp" needs tp_size, the ranks that split each tensor')
-    if parallel != "fsdp+tp" and workload.tp_size is not None:
-        raise InvalidInput('tp_size is only for parallel="fsdp+tp"; remove it, or set that')
-    if (workload.gpus or 1) % (workload.tp_size or 1):
-        raise InvalidInput(f"tp_size={workload.tp_size} does not divide gpus={workload.gpus}")
-    if workload.loss_parallel and "tp" not in parallel:
+        counted = "ranks" if has_ranks(workload) else "cards"
+        raise InvalidInput(f"parallel={parallel!r} needs gpus, the number of {counted}")
+    for way, size, meaning in (
+        ("tp", workload.tp_size, "split each tensor"),
+        ("ep", workload.ep_size, "share out the experts"),
+    ):
+        if size is None:
+            if parallel == f"fsdp+{way}":
+                raise InvalidInput(
+                    f'parallel="{parallel}" needs {way}_size, the ranks that {meaning}'
+                )
+        elif parallel != f"fsdp+{way}":
+            raise InvalidInput(
+                f'{way}_size is only for parallel="fsdp+{way}"; remove it, or set that'
+            )
+        elif (workload.gpus or 1) % size:
+            raise InvalidInput(f"{way}_size={size} does not divide gpus={workload.gpus}")
+    if workload.loss_parallel and not splits(workload, "tp"):
         raise InvalidInput('loss_parallel needs parallel="tp" or "fsdp+tp"')
+    if workload.overlap and not has_ranks(workload):
+        raise InvalidInput('overlap needs ranks that communicate, as with parallel="fsdp"')
+    if parallel == "device_map" and workload.device in ("cpu", "mps"):
+        raise InvalidInput(f'parallel="device_map" needs cards, not device="{workload.device}"')
 
 
-def require_trainable(workload: Workload) -> None:
-    """Raise ``InvalidInput`` if the workload trains quantized weights without adapters."""
-    if training(workload) and workload.precision in QUANTIZED and not workload.lora:
-        raise InvalidInput(
-            f"{workload.precision} weights cannot be trained; add lora=True to train adapters"
-        )
+def require_trainable(workload: Workload, method: object = None) -> None:
+    """Raise ``InvalidInput`` if the workload trains quantized weights without adapters.
+
+    ``method`` is the ``quant_method`` that its checkpoint is stored with.
+    """
+    kind = method if method in ("awq", "gptq") else workload.precision
+    if training(workload) and kind in (*QUANTIZED, "awq", "gptq") and not workload.lora:
+        raise InvalidInput(f"{kind} weights cannot be trained; add lora=True to train adapters")
 
 
 def _as_json_data(value: object) -> object:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import gc
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from .._core.backends import started_modules
 from .._core.decision import Strategy
 from .._core.error_kinds import ErrorKind, classify_error
 from .._core.errors import InvalidInput, require_count
@@ -119,7 +119,5 @@ def search_callable(
 def release_cached_memory() -> None:
     """Free what is unreachable, and empty torch's cache if this process has a device in use."""
     gc.collect()
-    for name in ("cuda", "xpu"):
-        backend = getattr(sys.modules.get("torch"), name, None)
-        if backend is not None and backend.is_initialized():
-            backend.empty_cache()
+    for backend in started_modules():
+        backend.empty_cache()

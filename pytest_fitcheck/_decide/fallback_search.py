@@ -10,7 +10,7 @@ from .._core.device import Target
 from .._core.fields import FOUR_BIT, MIXED, QUANTIZED
 from .._core.result import DECLARED, RECORDED, Outcome, Result
 from .._core.search import divisors, largest_passing
-from .._core.workload import Workload, arithmetic, changes, training
+from .._core.workload import Workload, arithmetic, changes, splits, training
 from .._hardware.support import sixteen_bit, without_bf16
 from .permissions import Permissions, permissions_needed
 from .search_step import SearchStep, exact_need, make_step
@@ -205,11 +205,7 @@ class FallbackSearch:
         if workload.precision == "fp32" or workload.precision in MIXED:
             savings.append({"precision": sixteen_bit(self._target.device)})
         prequantized = model is not None and model.precision in QUANTIZED
-        if (
-            workload.precision not in FOUR_BIT
-            and not prequantized
-            and workload.parallel in (None, "ddp")
-        ):
+        if workload.precision not in FOUR_BIT and not prequantized and not splits(workload, "tp"):
             adapters = {"lora": True} if training(workload) and not workload.lora else {}
             savings.append({"precision": "nf4", **adapters})
         allowed = self._permissions.allowed(workload, model)

@@ -1,4 +1,4 @@
-"""How many cards a sharded workload needs."""
+"""What more a sharded workload may need: more cards, or more memory if its routing is uneven."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from .._core.device import Target
 from .._core.result import Outcome, Result, origin
+from .._core.units import format_size
 from .._core.workload import Workload
 from .fallback_search import Limits
 
@@ -34,9 +35,21 @@ def cards_needed(
             break
         if result.outcome is Outcome.OK and result.memory.required_bytes <= budget:
             return f"{ranks} such cards would hold it ({origin(result.source, result.engine)})"
+        if result.memory.at_least and workload.parallel == "device_map":
+            continue  # it still spills, by an amount that is not known
         # Each doubling saves about half of what the previous one saved, so all later ones
         # together save about as much as this one. Give up if even twice that is too little.
         before, need = need, result.memory.required_bytes
         if before is not None and need - 2 * max(before - need, 0) > budget:
             break
     return "no number of such cards would hold it"
+
+
+def routing_note(worst: Result, target: Target) -> str:
+    """Return the note for expert parallelism. ``worst`` is a run with all tokens on one rank."""
+    note = "routing is not known, so the figures are for tokens balanced over the experts' ranks"
+    if worst.memory is None:
+        return f"{note}; the worst case has no figure: {worst.message}"
+    need = worst.memory.required_bytes
+    fits = "which does not fit" if need > (target.capacity_bytes or need) else "which fits too"
+    return f"{note}; at worst, one rank gets them all and needs {format_size(need)}, {fits}"

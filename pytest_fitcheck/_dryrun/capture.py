@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -31,9 +32,11 @@ class CompileCapture(logging.Handler):
     inductor.
     """
 
-    def __init__(self, engine: str) -> None:
+    def __init__(self, engine: str, inductor_options: Mapping[str, object] | None = None) -> None:
         super().__init__()
         self._backend = compat.backend("aot_eager" if engine == META else "inductor")
+        if inductor_options and engine != META:
+            self._backend = functools.partial(self._backend, config_patches=inductor_options)
         self._engine = engine
         self._breaks: dict[str, None] = {}
         self._guards: list[compat.LengthGuard] = []

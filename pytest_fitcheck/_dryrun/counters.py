@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import gc
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 
 from .. import _torch_compat as compat
@@ -22,6 +22,7 @@ from .._tracing.releases import installed_runtime
 _IDLE = 64 * MIB  # what a display server or a monitor holds on an otherwise idle card
 _CONTEXT_GROWTH = GIB  # a context grows as kernels load (stas00/ml-engineering, debug/pytorch.md)
 _ASKED_FOR = re.compile(r"Tried to allocate ([\d.]+ [KMG]iB)")
+_FULL_CARD = re.compile(r"\b[GNX]PU (\d+)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,10 @@ class OtherUsers:
 
 
 class Counters:
-    """Caps a card's allocator and reads its peaks. ``backend`` is ``torch.cuda`` or its like."""
+    """Caps some cards' allocators and reads their peaks.
+
+    ``backend`` is ``torch.cuda`` or its like. ``cards`` has the indices, by default the device's.
+    """
 
     def __init__(
         self,
@@ -45,51 +49,60 @@ class Counters:
         device: Device,
         capacity: int | None,
         others: OtherUsers | None = None,
+        cards: Sequence[int] = (),
     ) -> None:
+        self._cards = cards or [device.index or 0]
         self._others = others or OtherUsers()
         self.device = device
         self.capacity = capacity
         self._backend = backend
         self._limit = None if capacity is None else max(capacity - device.context_bytes, 0)
-        self._need = 0
-        self._history: History | None = None
+        self._needs: dict[int, int] = {}
+        self._histories: dict[int, History] = {}
 
     def clear(self) -> int:
-        """Free what earlier dry runs left on the card, and return the bytes that stay."""
+        """Free what earlier dry runs left on the cards, and return the bytes that stay."""
         drop_quantization_tables()
         gc.collect()
         compat.drop_blas_workspaces(self._backend)
         self._backend.empty_cache()
-        return int(self._backend.memory_reserved())
+        return sum(map(self._backend.memory_reserved, self._cards))
 
     @contextlib.contextmanager
-    def counting(self) -> Iterator[History]:
-        """Apply the cap, and record the allocations of a run that starts on an empty card."""
-        self._backend.set_device(self.device.index or 0)
-        self.clear()
+    def counting(self) -> Iterator[list[History]]:
+        """Apply the cap, and record the allocations of a run that starts on empty cards."""
         total = self.device.total_bytes
         limits = [size for size in (self._limit, self._others.free_ram) if size is not None]
         share = min(limits) / total if limits and total else 1.0
-        self._backend.set_per_process_memory_fraction(min(share, 1.0))
-        self._backend.reset_peak_memory_stats()
-        self._need, self._history = 0, History(self._backend)
-        with self._history.recording():
-            yield self._history
+        self._backend.set_device(self._cards[0])
+        for index in self._cards:
+            self._backend.set_per_process_memory_fraction(min(share, 1.0), index)
+        self.clear()
+        self._needs = dict.fromkeys(self._cards, 0)
+        self._histories = {index: History(self._backend, index) for index in self._cards}
+        with contextlib.ExitStack() as stack:
+            for index, history in self._histories.items():
+                self._backend.reset_peak_memory_stats(index)
+                stack.enter_context(history.recording())
+            yield list(self._histories.values())
 
     def reset(self) -> None:
         """Reset the peak counters before the last step, remembering the need so far."""
-        assert self._history is not None
-        self._need = max(self._need, self._peaks()[2])
-        self._history.mark_last_step()
-        self._backend.reset_peak_memory_stats()
+        for index, history in self._histories.items():
+            self._needs[index] = max(self._needs[index], self._peaks(index)[2])
+            history.mark_last_step()
+            self._backend.reset_peak_memory_stats(index)
 
     def read(self, engine: str) -> Memory:
-        """Return the counters' peaks, with the need and the breakdown that the history gives."""
-        assert self._history is not None
-        allocated, reserved, need = self._peaks()
-        need = max(self._need, need) + self.device.context_bytes
+        """Return the fullest card's peaks, with the need and breakdown that its history gives."""
+        each = (self._read(index, engine) for index in self._cards)
+        return max(each, key=lambda memory: memory.required_bytes)
+
+    def _read(self, index: int, engine: str) -> Memory:
+        allocated, reserved, need = self._peaks(index)
+        need = max(self._needs[index], need) + self.device.context_bytes
         memory = Memory(source=source_of(engine), engine=engine, required_bytes=need)
-        if trace := self._history.trace():
+        if (trace := self._histories[index].trace()) and allocated:
             memory = replay(trace, installed_runtime(self.device), self.capacity, engine)
             breakdown = {**memory.breakdown, "cached_free": reserved - allocated}
             # The replay may round blocks differently, so make the parts add up to the real peak.
@@ -106,13 +119,15 @@ class Counters:
     def why_inconclusive(self, error: BaseException) -> str | None:
         """Return why an out-of-memory error does not prove the workload too big, or ``None``."""
         shared = "it ran out of memory on a card that other processes were using"
+        named = _FULL_CARD.search(str(error))
+        index = int(named[1]) if named and int(named[1]) in self._cards else self._cards[0]
         try:
-            free, total = self._backend.mem_get_info()
+            free, total = self._backend.mem_get_info(index)
         except RuntimeError:
             return shared
         asked = _ASKED_FOR.search(str(error))
         size = parse_size(asked[1]) if asked else 0
-        reserved = self._backend.memory_reserved()
+        reserved = self._backend.memory_reserved(index)
         if self._limit is None:
             return shared
         if reserved + size > self._limit:
@@ -128,10 +143,10 @@ class Counters:
         foreign = max(self._others.foreign_bytes or 0, unexplained)
         return shared if foreign > _IDLE and size <= free + foreign else None
 
-    def _peaks(self) -> tuple[int, int, int]:
+    def _peaks(self, index: int) -> tuple[int, int, int]:
         """Return the peak bytes allocated, reserved, and impossible to release under pressure."""
-        self._backend.synchronize()
-        stats = self._backend.memory_stats()
+        self._backend.synchronize(index)
+        stats = self._backend.memory_stats(index)
         allocated, reserved = (
             stats.get(f"{n}_bytes.all.peak", 0) for n in ("allocated", "reserved")
         )

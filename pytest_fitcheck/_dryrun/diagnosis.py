@@ -12,11 +12,12 @@ from .._core.error_kinds import ErrorKind, causes, classify_error
 from .._core.errors import InvalidInput, Undecidable, Unsupported, one_line
 from .._core.fields import QUANTIZED
 from .._core.project import is_project_file
-from .._core.result import DEVICE, Outcome, Result
+from .._core.result import DEVICE, Memory, Outcome, Result, source_of
 from .._hardware.support import sixteen_bit
 from .._models.build import Builder
 from .._models.context import BuildContext
 from .._models.model_profile import declared_positions
+from .._models.parallel.layer_map import Spills
 
 _SIMPLER_ATTENTION = {"flash_attention_2": "sdpa", "sdpa": "eager"}
 _TRANSIENT = (ErrorKind.OOM, ErrorKind.HOST_OOM, ErrorKind.NO_DEVICE, ErrorKind.DEVICE_ASSERT)
@@ -46,10 +47,12 @@ class Diagnosis:
         self._simulated = context.engine != DEVICE
 
     def of(self, error: BaseException) -> Result:
-        """Return an ``invalid``, ``unsupported`` or ``unknown`` result for an error."""
+        """Return the result of a run that raised an error other than the allocator's refusal."""
         if isinstance(error, InvalidInput | Unsupported):
             outcome = Outcome.INVALID if isinstance(error, InvalidInput) else Outcome.UNSUPPORTED
             return self._result(outcome, message=str(error), fix=error.fix)
+        if isinstance(error, Spills):
+            return self._result(Outcome.OOM, message=str(error), memory=self._spilled(error))
         if isinstance(error, Undecidable):
             return self._result(Outcome.UNKNOWN, message=str(error), transient=error.transient)
         workload, kind = self._builder.workload, classify_error(error)
@@ -90,6 +93,18 @@ class Diagnosis:
         what = "simulation" if self._simulated else "dry run"
         return self._result(
             Outcome.UNKNOWN, message=f"the {what} failed: {message}", transient=transient
+        )
+
+    def _spilled(self, error: Spills) -> Memory:
+        """Return a lower bound on the need of a model whose weights alone do not fit."""
+        card, engine = self._context.hardware, self._context.engine
+        need = max(error.bytes_per_card + card.context_bytes, (card.total_bytes or 0) + 1)
+        return Memory(
+            source=source_of(engine),
+            engine=engine,
+            required_bytes=need,
+            at_least=True,
+            resident_bytes=need,
         )
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -12,10 +12,11 @@ from torch import nn
 from .. import _torch_compat as compat
 from .._allocator.trace import WEIGHTS
 from .._core.result import DEVICE, Memory, Outcome, Result, source_of
-from .._core.workload import Workload
+from .._core.workload import Workload, has_ranks
 from .._models.build import Builder
-from .._models.context import BuildContext
-from .._models.parallel import step_context
+from .._models.compiling import inductor_options
+from .._models.context import BuildContext, Routing
+from .._models.parallel.tensors import step_context
 from .._steps import steps
 from .._steps.inputs import InputSpec, make_batch
 from .._tracing.history import History
@@ -32,6 +33,8 @@ class DryRun:
 
     def __init__(self, workload: Workload, context: BuildContext) -> None:
         self.context = context
+        if context.routing is Routing.REAL:  # random weights say nothing about a trained router
+            context.routing = Routing.BALANCED
         self.builder = Builder(workload, context, dry_run=True)
 
     def run(
@@ -40,7 +43,7 @@ class DryRun:
         generator: steps.Generate = steps.generate,
         *,
         observer: Observer = contextlib.nullcontext,
-        history: History | None = None,
+        histories: Sequence[History] = (),
     ) -> None:
         """Load the model and run its steps, calling ``before_last`` just before the last one."""
         context, tracker = self.context, self.context.tracker
@@ -48,8 +51,13 @@ class DryRun:
             self.builder.workload.probe_weights == "pretrained" and context.engine == DEVICE
         )
         torch.manual_seed(0)
-        capture = CompileCapture(context.engine) if self.builder.workload.compile else None
+        capture = None
+        if self.builder.workload.compile:
+            capture = CompileCapture(context.engine, inductor_options(self.builder.workload))
         with collector_off(), contextlib.ExitStack() as stack:
+            if has_ranks(self.builder.workload):
+                for observing in filter(None, (tracker, *histories)):
+                    stack.enter_context(observing.attribution.naming_transfers())
             if tracker:
                 self._track(tracker, stack)
             with contextlib.nullcontext() if capture else torch.compiler.set_stance("force_eager"):
@@ -60,7 +68,7 @@ class DryRun:
             if tracker:
                 tracker.label_live(WEIGHTS)
                 stack.enter_context(tracker.attribution.running(model, modules=not capture))
-            if history:
+            for history in histories:
                 stack.enter_context(history.running(model, modules=not capture))
             spec, notes = InputSpec(model), self.builder.notes
             batch = context.receive(lambda: make_batch(workload, spec, context.device, notes))
@@ -82,10 +90,10 @@ class DryRun:
 
     def _track(self, tracker: Tracker, stack: contextlib.ExitStack) -> None:
         workload = self.builder.workload
-        tracker.defers_to_subclasses = bool(workload.parallel or workload.compile)
+        tracker.defers_to_subclasses = has_ranks(workload) or bool(workload.compile)
         if workload.compile:
             compat.never_compiled(tracker)
-        if workload.parallel:
+        if has_ranks(workload):
             stack.enter_context(tracker.following_resizes())
         stack.enter_context(tracker)
 

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import dataclasses
 import gc
+from collections.abc import Sequence
 
 import torch
 
@@ -15,9 +16,10 @@ from .._core.device import Device
 from .._core.error_kinds import ErrorKind, classify_error
 from .._core.result import DEVICE, Memory, Outcome, Result, source_of
 from .._core.units import format_size
-from .._core.workload import Workload
-from .._hardware.devices import shares_ram
+from .._core.workload import Workload, has_ranks
+from .._hardware.devices import module_of, shares_ram
 from .._models.context import BuildContext
+from .._models.parallel.layer_map import mapped_cards
 from .._tracing.tracker import CpuTracker, Tracker
 from .counters import Counters, OtherUsers
 from .dry_run import DryRun, Observer
@@ -34,7 +36,7 @@ def measure(
             free = free_ram if device.kind == "cpu" else capacity
             result = _tracked(workload, device, capacity, free, detector.watching)
         else:
-            counters = card_counters(device, capacity, free_ram, others)
+            counters = card_counters(device, capacity, free_ram, others, mapped_cards(workload))
             result = run_with_counters(workload, BuildContext(device), counters, detector.watching)
         if result.outcome is not Outcome.OK:
             return result
@@ -50,7 +52,7 @@ def _with_numerics(
     pretrained = isinstance(workload.model, str) and workload.probe_weights == "pretrained"
     random = not (pretrained or callable(workload.model))
     notes, finding = list(result.notes), None
-    if workload.parallel:  # the other ranks would not join a second run
+    if has_ranks(workload):  # the other ranks would not join a second run
         finding = "it gave non-finite values" if detector.certain else None
     elif detector.saw_nonfinite:
         gc.collect()
@@ -94,13 +96,16 @@ def _tracked(
 
 
 def card_counters(
-    device: Device, capacity: int | None, free_ram: int, others: OtherUsers
+    device: Device,
+    capacity: int | None,
+    free_ram: int,
+    others: OtherUsers,
+    cards: Sequence[int] = (),
 ) -> Counters:
-    """Return a card's counters. One that shares the system's RAM gets no more than is free."""
-    if device.kind == "xpu":
-        return Counters(torch.xpu, device, capacity, others)
-    bound = free_ram if shares_ram(device.index or 0) else None
-    return Counters(torch.cuda, device, capacity, dataclasses.replace(others, free_ram=bound))
+    """Return some cards' counters. One that shares the system's RAM gets no more than is free."""
+    bound = free_ram if shares_ram(device.kind, device.index or 0) else None
+    others = dataclasses.replace(others, free_ram=bound)
+    return Counters(module_of(device.kind), device, capacity, others, cards)
 
 
 def run_with_counters(
@@ -109,8 +114,8 @@ def run_with_counters(
     """Run a workload under a card's own allocator, real or virtual, and read its counters."""
     run = DryRun(workload, context)
     try:
-        with counters.counting() as history:
-            run.run(counters.reset, observer=observer, history=history)
+        with counters.counting() as histories:
+            run.run(counters.reset, observer=observer, histories=histories)
             memory = counters.read(context.engine)
     except BaseException as error:
         if classify_error(error) is not ErrorKind.OOM:

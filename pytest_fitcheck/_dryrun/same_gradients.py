@@ -16,7 +16,8 @@ from .._core.fields import QUANTIZED
 from .._core.search import divisors
 from .._core.units import GIB
 from .._core.workload import Workload, arithmetic
-from .._models.build import Builder, enable_checkpointing
+from .._models.abilities import enable_checkpointing
+from .._models.build import Builder
 from .._models.context import BuildContext
 from .._models.weightless import loading_no_weights
 from .._steps import steps

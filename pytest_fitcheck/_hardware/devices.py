@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib
+import importlib.util
 import re
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import TypeVar
 
 import psutil
 import torch
 
 from .. import _torch_compat as compat
+from .._core.backends import BACKENDS
 from .._core.device import Accelerators, Device, nvidia_bf16
 from .._core.error_kinds import ErrorKind, classify_error
 from .._core.errors import one_line
@@ -22,10 +26,10 @@ _TAKEN = re.compile("busy or unavailable|device (is )?already in use")
 
 def inspect_devices() -> Accelerators:
     """Return the accelerators that work, those that are only busy, and why the others fail."""
-    kind, count = _backend()
+    unusable: list[str] = []
+    kind, count = _backend(unusable)
     working: list[Device] = []
     busy: list[Device] = []
-    unusable = []
     for index in range(count):
         try:
             device, is_busy = _try(kind, index)
@@ -38,7 +42,7 @@ def inspect_devices() -> Accelerators:
 
 def local_device(wanted: object) -> Device:
     """Return the first accelerator that works, or else a busy one, or else the CPU."""
-    kind, count = ("cpu", 0) if wanted == "cpu" else _backend()
+    kind, count = ("cpu", 0) if wanted == "cpu" else _backend([])
     fallback = None
     for index in range(count):
         with contextlib.suppress(RuntimeError):
@@ -52,8 +56,8 @@ def local_device(wanted: object) -> Device:
 @contextlib.contextmanager
 def current_card(card: Device) -> Iterator[None]:
     """Make a card current from when CUDA starts, if it does, and then restore the earlier one."""
-    if card.kind == "xpu":
-        with torch.xpu.device(card.index) if card.index else contextlib.nullcontext():
+    if BACKENDS[card.kind].device_type != "cuda":
+        with module_of(card.kind).device(card.index) if card.index else contextlib.nullcontext():
             yield
         return
     earlier: list[int] = []
@@ -67,16 +71,25 @@ def current_card(card: Device) -> Iterator[None]:
             compat.exchange_card(index)
 
 
-def shares_ram(device_index: int) -> bool:
-    """Return whether a CUDA or ROCm card's memory is the system's RAM, as on a GB10."""
-    return bool(getattr(torch.cuda.get_device_properties(device_index), "is_integrated", False))
+def module_of(kind: str) -> ModuleType:
+    """Return torch's module for a kind of card, such as ``torch.cuda``."""
+    backend = BACKENDS[kind]
+    if backend.package and not hasattr(torch, backend.device_type):
+        importlib.import_module(backend.package)
+    module: ModuleType = torch.get_device_module(backend.device_type)
+    return module
+
+
+def shares_ram(kind: str, index: int) -> bool:
+    """Return whether a card's memory is the system's RAM, as on a GB10."""
+    return bool(getattr(module_of(kind).get_device_properties(index), "is_integrated", False))
 
 
 def device_of_rank(device: Device) -> Device:
     """Return this rank's card, and make it current. Outside a process group, return ``device``."""
     if device.index is None or not torch.distributed.is_initialized():
         return device
-    backend = torch.xpu if device.kind == "xpu" else torch.cuda
+    backend = module_of(device.kind)
     index = torch.distributed.get_rank() % backend.device_count()
     backend.set_device(index)
     return dataclasses.replace(device, index=index)
@@ -104,14 +117,17 @@ def _describe(kind: str, index: int) -> Device:
         return Device(
             kind=kind, name="Apple GPU", total_bytes=total, bf16="native" if bf16 else "none"
         )
-    backend = torch.xpu if kind == "xpu" else torch.cuda
+    backend = module_of(kind)
     properties = backend.get_device_properties(index)
     # ROCm reports a capability too, but it is not NVIDIA's.
     capability = (properties.major, properties.minor) if kind == "cuda" else None
     converts = getattr(properties, "has_bfloat16_conversions", True)
+    bf16_way = nvidia_bf16(capability) if capability else "native" if converts else "emulated"
+    if BACKENDS[kind].package and not backend.is_bf16_supported():
+        bf16_way = "none"
     uuid = getattr(properties, "uuid", None)
     free = _or_none(lambda: backend.mem_get_info(index)[0])
-    if kind != "xpu" and shares_ram(index):  # CUDA counts the page cache as used
+    if shares_ram(kind, index):  # CUDA counts the page cache as used
         free = min(psutil.virtual_memory().available, properties.total_memory)
     return Device(
         kind=kind,
@@ -119,18 +135,28 @@ def _describe(kind: str, index: int) -> Device:
         total_bytes=properties.total_memory or None,
         free_bytes=free,
         compute_capability=capability,
-        bf16=nvidia_bf16(capability) if capability else "native" if converts else "emulated",
+        bf16=bf16_way,
         architecture=properties.gcnArchName.partition(":")[0] if kind == "rocm" else None,
         index=index,
-        uuid=f"GPU-{uuid}" if uuid else None,
+        uuid=f"GPU-{uuid}" if uuid and not BACKENDS[kind].package else None,
     )
 
 
-def _backend() -> tuple[str, int]:
-    if torch.cuda.is_available():
-        return "rocm" if torch.version.hip else "cuda", torch.cuda.device_count()
-    if torch.xpu.is_available():
-        return "xpu", torch.xpu.device_count()
+def _backend(unusable: list[str]) -> tuple[str, int]:
+    """Return the kind and number of the cards. Add to ``unusable`` a package that cannot load."""
+    for kind, backend in BACKENDS.items():
+        if kind == ("cuda" if torch.version.hip else "rocm"):
+            continue
+        if backend.package and not hasattr(torch, backend.device_type):
+            if not importlib.util.find_spec(backend.package):
+                continue
+            try:
+                module_of(kind)
+            except Exception as error:
+                unusable.append(f"{backend.package}: {one_line(error, 160)}")
+                continue
+        if module_of(kind).is_available():
+            return kind, module_of(kind).device_count()
     return "mps", int(torch.backends.mps.is_available())
 
 

@@ -11,20 +11,13 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from .._core.backends import BACKENDS
 from .._core.device import Accelerators, Device, Hardware
 from . import host, nvml
 from .catalogue import with_context
 
 LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
-_VISIBILITY = (
-    "CUDA_VISIBLE_DEVICES",
-    "CUDA_DEVICE_ORDER",
-    "NVIDIA_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-    "ZE_AFFINITY_MASK",
-    "ONEAPI_DEVICE_SELECTOR",
-)
+_VISIBILITY = [name for backend in BACKENDS.values() for name in backend.visibility]
 _OTHER_BACKEND = r"^(hip|xpu)\b[^=\n]*=\s*['\"]"
 
 
@@ -37,11 +30,14 @@ class Fingerprint:
     card_uuids: list[str | None]
     visibility: Mapping[str, str | None]
     torch_build: str
+    packages: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
+    """The release of each installed package that adds a backend to torch."""
 
     @property
     def has_no_card(self) -> bool:
         """Whether it is certain that there is none. NVML lists only NVIDIA's cards."""
-        return not self.card_uuids and not re.search(_OTHER_BACKEND, self.torch_build, re.MULTILINE)
+        other_backend = self.packages or re.search(_OTHER_BACKEND, self.torch_build, re.MULTILINE)
+        return not self.card_uuids and not other_backend
 
 
 Inspect = Callable[[Fingerprint], Accelerators]
@@ -53,10 +49,16 @@ def profile(inspect: Inspect) -> Hardware:
     driver = nvml.read_driver()
     present = nvml.visible(driver.cards, os.environ.get("CUDA_VISIBLE_DEVICES"))
     build, found = _torch_build(), Accelerators()
-    if present or sys.platform == "darwin" or _may_find_a_card(build):
+    names = filter(None, (backend.package for backend in BACKENDS.values()))
+    packages = {
+        n: installed_version(n) for n in names if n in sys.modules or importlib.util.find_spec(n)
+    }
+    if present or packages or sys.platform == "darwin" or _may_find_a_card(build):
         visibility = {name: os.environ.get(name) for name in _VISIBILITY}
         uuids = [card.uuid for card in driver.cards]
-        found = inspect(Fingerprint(host.boot_id(), driver.version, uuids, visibility, build))
+        found = inspect(
+            Fingerprint(host.boot_id(), driver.version, uuids, visibility, build, packages)
+        )
     accelerators = tuple(_refresh(device, driver) for device in (*found.working, *found.busy))
     unusable = list(found.unusable)
     if present and not accelerators and not unusable:

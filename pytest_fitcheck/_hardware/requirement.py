@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from .._core.backends import BACKENDS
 from .._core.device import Device, Hardware
 from .._core.errors import unknown_name
 from .catalogue import UnknownCard, is_card, parse_target
 from .support import serves
 
-KINDS = ("gpu", "cuda", "rocm", "xpu", "mps", "cpu")
+KINDS = ("gpu", *BACKENDS, "mps", "cpu")
 
 
 def parse_requirement(text: str, cards: Mapping[str, Device]) -> str:

@@ -44,6 +44,8 @@ def require_support(workload: Workload, target: Target, versions: Mapping[str, s
         raise Unsupported(f"{name} has no bf16", fix=without_bf16(workload))
     if workload.compile and device.compute_capability and device.compute_capability < (7, 0):
         raise Unsupported(f"Triton cannot compile for {name}", fix={"compile": False})
+    if workload.parallel == "device_map" and device.kind in ("cpu", "mps"):
+        raise Unsupported(f'parallel="device_map" needs cards, not {name}')
     if workload.parallel and device.kind == "mps":
         raise Unsupported("torch.distributed has no backend for mps")
     if workload.lora and not versions.get("peft"):
@@ -95,6 +97,8 @@ def _no_flash(target: Target, versions: Mapping[str, str | None]) -> str | None:
     capability = device.compute_capability
     if device.kind in ("cpu", "mps") or (capability and capability < (8, 0)):
         return f"needs an Ampere or newer card, not {device.short_name}"
+    if device.kind == "npu":  # transformers' integrations/npu_flash_attention.py serves it
+        return None
     # Nobody can install flash-attn on a laptop, so its absence says nothing about other cards.
     if target.local and not (versions.get("flash_attn") or versions.get("kernels")):
         return "needs flash-attn, which is not installed"

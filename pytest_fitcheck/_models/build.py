@@ -29,16 +29,19 @@ from .._core.workload import (
     Workload,
     arithmetic,
     changes,
+    has_ranks,
+    is_sharded,
     require_trainable,
+    splits,
     training,
 )
 from .._hardware.support import default_compute_dtype
-from . import adapters, parallel
+from . import adapters
+from .abilities import check_abilities, check_length, enable_checkpointing, longest_prompt
 from .assumptions import fp16_training, own_classes
 from .compiling import compile_model
 from .context import BuildContext
 from .model_profile import (
-    checkpointing_switch,
     config_of,
     count_trainable,
     fused_kernel_packages,
@@ -47,10 +50,11 @@ from .model_profile import (
 )
 from .other_libraries import OtherModel, other_model
 from .outline import construct
+from .parallel.ranks import check_ranks, parallelize
 from .precision import autocast_forward, torch_dtype, weight_dtype
 from .pretrained import hub_kernels_asked_for, load_pretrained
-from .quantize import load_packed, quantization_config, quantize
-from .tasks import model_class, offered_classes
+from .quantize import load_packed, quantization_config, quantize, quantize_later
+from .tasks import model_class, offered_classes, task_of
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -113,7 +117,9 @@ class Builder:
                 tokens_per_image(self.config, inspect.signature(model.forward).parameters, size)
                 or 0
             )
-        self._fill_defaults(seq_len=min(length, self._longest_prompt(limit or 10**9)))
+        self._fill_defaults(
+            seq_len=min(length, longest_prompt(self.workload, self.config, limit or 10**9))
+        )
         return model
 
     def build(self, *, pretrained: bool) -> nn.Module:
@@ -124,20 +130,19 @@ class Builder:
         """
         model = self.survey()
         workload, context = self.workload, self._context
-        if self._needs_own_code and self._dry_run:
-            raise Undecidable(self.notes.pop())
-        if not self._adapter:
-            require_trainable(workload)
-        self._check_length()
-        self._check_abilities(model)
-        if workload.parallel:
-            parallel.check_parallel(workload, model)
-        if workload.parallel not in (None, "ddp"):
+        self._check(model)
+        dense_so_far = not (self._stored or _is_quantized(model))
+        if is_sharded(workload) and dense_so_far:
             context = context.staging()
+        elif workload.parallel == "device_map":
+            context.map_layers(workload.gpus or 1)
         adapter = self._adapter_config(model)
-        model = self._on_device(model, context, pretrained)
+        later = is_sharded(workload) and dense_so_far and self._quantized
+        model = self._on_device(model, context, pretrained, self._quantized and not later)
+        convert = quantize_later(model, self._quantization(), self._context) if later else None
         self._note_assumptions(model, context)
-        if training(workload) and self._quantized:
+        # Like TRL's prepare_peft_model, keep one dtype for the weights that FSDP shards.
+        if training(workload) and self._quantized and not splits(workload, "fsdp"):
             adapters.prepare_for_kbit_training(model)
         if training(workload) and workload.gradient_checkpointing:
             enable_checkpointing(model)
@@ -158,9 +163,27 @@ class Builder:
         model.train(training(workload))
         if workload.compile:
             model = compile_model(model, workload)
-        if workload.parallel:
-            model = parallel.parallelize(model, workload, self._context)
-        return model
+        return (
+            parallelize(model, workload, self._context, convert) if has_ranks(workload) else model
+        )
+
+    def _check(self, model: nn.Module) -> None:
+        workload, profile = self.workload, self.profile
+        assert profile is not None
+        if self._needs_own_code and self._dry_run:
+            raise Undecidable(self.notes.pop())
+        method = self._stored.get("quant_method") if self._packed else None
+        if not self._adapter:
+            require_trainable(workload, method)
+        if profile.max_seq_len and not (workload.inputs and self._requested.seq_len is None):
+            check_length(workload, self.config, profile.max_seq_len)
+        check_abilities(workload, model, profile)
+        if has_ranks(workload):
+            own = profile.precision if profile.precision in QUANTIZED else workload.precision
+            stored = str(method) if method else own if self._quantized else None
+            check_ranks(workload, model, stored, profile.mixture_of_experts)
+        elif workload.parallel and _is_quantized(model):
+            raise Undecidable("a model that its function has quantized cannot be spread anew")
 
     def _adapter_config(self, model: nn.Module) -> PeftConfig | None:
         if self._adapter:
@@ -172,10 +195,12 @@ class Builder:
             self._fill_defaults(lora_targets=found if isinstance(found, str) else sorted(found))
         return lora
 
-    def _on_device(self, model: nn.Module, context: BuildContext, pretrained: bool) -> nn.Module:
+    def _on_device(
+        self, model: nn.Module, context: BuildContext, pretrained: bool, quantized: bool
+    ) -> nn.Module:
         """Return the model with its weights on the device, quantized if they are to be."""
         if pretrained and self._source and not self._other:
-            return self._load_pretrained(model, context)
+            return self._load_pretrained(model, context, quantized)
         if pretrained and self._other:
             model = self._other.load(weight_dtype(self.workload), self._image_size)
         else:
@@ -185,12 +210,15 @@ class Builder:
             self.notes.append(packing.note)
         if packing and packing.sizes:
             load_packed(model, packing, torch_dtype(arithmetic(self.workload)), context)
-        elif self._quantized and not _is_quantized(model):
+        elif quantized and not _is_quantized(model):
             quantize(model, self._quantization(), context, stored=bool(self._stored))
         else:
+            context.plan_cards(model, {})
             if self._construct and any(p.is_meta for p in model.parameters()):
                 context.fill(model)
             context.place(model)
+        if context.layer_map:
+            context.dispatch(model, context.layer_map)
         if self._source and (self.workload.mode == "generate" or self.workload.step):
             self._apply_generation_config(model)
         return model
@@ -292,7 +320,7 @@ class Builder:
                 raise InvalidInput(f"{function.__name__}() must return an nn.Module, not {found}")
             self.config = config_of(model)
             if self.config is not None:
-                self._fill_defaults(task=_task_of(model, self.config))
+                self._fill_defaults(task=task_of(model, self.config))
             self.profile = profile_modules(model, self.workload.task)
             as_given = self.workload.precision is None or _is_quantized(model)
             self._default_precision(self.profile.precision)
@@ -323,12 +351,14 @@ class Builder:
             return transformers.BitsAndBytesConfig.from_dict(self._stored)
         return quantization_config(self.workload)
 
-    def _load_pretrained(self, model: nn.Module, context: BuildContext) -> nn.Module:
-        workload, quantized = self.workload, bool(self._stored or self._quantized)
+    def _load_pretrained(
+        self, model: nn.Module, context: BuildContext, quantizes: bool
+    ) -> nn.Module:
+        workload, quantized = self.workload, bool(self._stored or quantizes)
         options = {"dtype": weight_dtype(workload), "config": self.config}
         if workload.attention:
             options["attn_implementation"] = workload.attention
-        if self._quantized and not self._stored:
+        if quantizes and not self._stored:
             options["quantization_config"] = quantization_config(workload)
         assert self.profile is not None
         converts = quantized or weight_dtype(workload) != torch_dtype(self.profile.precision)
@@ -350,67 +380,6 @@ class Builder:
         with context.untracked():
             return self._construct()
 
-    def _longest_prompt(self, limit: int) -> int:
-        """Return the longest prompt that leaves room for the new tokens in ``limit`` positions.
-
-        The last generated token is never fed back, so it needs no position.
-        """
-        decoder_only = not getattr(self.config, "is_encoder_decoder", False)
-        generating = self.workload.mode == "generate" and decoder_only
-        return max(limit - self.workload.new_tokens + 1, 1) if generating else limit
-
-    def _check_length(self) -> None:
-        assert self.profile is not None
-        limit, workload = self.profile.max_seq_len, self.workload
-        if limit is None or (workload.inputs and self._requested.seq_len is None):
-            return
-        if workload.mode == "generate" and workload.new_tokens > limit:
-            raise InvalidInput(
-                f"new_tokens={workload.new_tokens} is over the model's {limit} positions"
-            )
-        longest = self._longest_prompt(limit)
-        if (workload.seq_len or 0) > longest:
-            more = f" with new_tokens={workload.new_tokens}" if longest != limit else ""
-            raise InvalidInput(
-                f"seq_len={workload.seq_len}{more} is over the model's {limit} positions",
-                fix={"seq_len": longest},
-            )
-
-    def _check_abilities(self, model: nn.Module) -> None:
-        assert self.profile is not None
-        workload, name = self.workload, type(model).__name__
-        checkpoints = training(workload) and workload.gradient_checkpointing
-        if checkpoints and not self.profile.supports_checkpointing:
-            raise InvalidInput(f"{name} has no gradient checkpointing; leave that field out")
-        method = self._stored.get("quant_method") if self._packed else None
-        if (
-            method in ("awq", "gptq")
-            and training(workload)
-            and not (workload.lora or self._adapter)
-        ):
-            raise InvalidInput(
-                f"{method} weights cannot be trained; add lora=True to train adapters"
-            )
-        generates = getattr(model, "can_generate", lambda: hasattr(model, "generate"))
-        if workload.mode == "generate" and not workload.step and not generates():
-            raise InvalidInput(f"{name} cannot generate; set another task or mode, or a step")
-
 
 def _is_quantized(model: nn.Module) -> bool:
     return any(getattr(model, mark, False) for mark in _BITSANDBYTES_FLAGS)
-
-
-def _task_of(model: nn.Module, config: PretrainedConfig) -> str | None:
-    classes = {base.__name__ for base in type(unwrapped(model)).__mro__}
-    return next((t for t, names in offered_classes(config).items() if classes & set(names)), None)
-
-
-def enable_checkpointing(model: nn.Module) -> None:
-    """Turn on gradient checkpointing: the non-reentrant kind for a transformers model."""
-    switch = checkpointing_switch(model)
-    if switch is None:
-        raise TypeError(f"{type(model).__name__} has no gradient checkpointing")
-    if config_of(model) is None:
-        switch()
-    else:
-        switch({"use_reentrant": False})

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import cast
 
 import torch
 from torch import nn
 
 from .. import _torch_compat as compat
-from .._core.workload import Workload
+from .._core.workload import Workload, is_sharded
 from .._tracing.operators import tensors_in
-from .model_profile import config_of
-from .parallel import blocks
+from .model_profile import blocks, config_of
 
 
 def compile_model(model: nn.Module, workload: Workload) -> nn.Module:
@@ -21,23 +20,31 @@ def compile_model(model: nn.Module, workload: Workload) -> nn.Module:
     A sharded model is compiled block by block, since its collectives sit between the blocks.
     """
     fullgraph = workload.compile is not True
+    options = inductor_options(workload)
     for module in model.modules():
         # transformers falls back on this loss with a logged warning, which would break the graph.
         if config_of(module) is not None and getattr(module, "loss_type", "") is None:
             vars(module)["loss_type"] = "ForCausalLM"
     if not any(map(compat.is_compiled, model.modules())):
-        if workload.parallel not in (None, "ddp") and (units := blocks(model)):
+        if (is_sharded(workload) or workload.parallel == "device_map") and (units := blocks(model)):
             for unit in units:
-                unit.compile(fullgraph=fullgraph)
+                unit.compile(fullgraph=fullgraph, options=options)
         elif workload.mode == "generate":  # generate() would bypass a wrapper
-            model.forward = torch.compile(model.forward, fullgraph=fullgraph)
+            model.forward = torch.compile(model.forward, fullgraph=fullgraph, options=options)
         else:
             # torch annotates the result as a function, but for a module it is a module.
-            model = cast(nn.Module, torch.compile(model, fullgraph=fullgraph))
+            model = cast(nn.Module, torch.compile(model, fullgraph=fullgraph, options=options))
     if workload.compile == "dynamic":
         for module in filter(compat.is_compiled, model.modules()):
             compat.before_compiled_call(module, _mark_tokens)
     return model
+
+
+def inductor_options(
+    workload: Workload,
+) -> dict[str, str | int | bool | Callable[..., object]] | None:
+    """Return the options that ``overlap`` asks of inductor, as in ``torch/_inductor/config.py``."""
+    return {"reorder_for_compute_comm_overlap": True} if workload.overlap else None
 
 
 def token_shape(batch: object) -> tuple[int, int] | None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import Enum, auto
 from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
@@ -12,11 +13,15 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from .. import _torch_compat as compat
+from .._core.backends import CARD_TYPES
 from .._core.device import Device
 from .._core.errors import Undecidable
 from .._core.result import DEVICE, META
 from .._tracing.operators import tensors_in
 from .._tracing.tracker import Tracker
+from .libraries import require
+from .model_profile import unwrapped
+from .parallel.layer_map import LayerMap, usable_bytes
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
@@ -28,6 +33,17 @@ STAND_IN = "_fitcheck_stand_in"
 """The attribute of a parameter that holds what ``stand_in`` returned for it."""
 
 _Batch = TypeVar("_Batch")
+_Answer = TypeVar("_Answer")
+
+
+class Routing(Enum):
+    """How many tokens each rank's experts get under expert parallelism."""
+
+    REAL = auto()
+    """Those that the router sends there."""
+    BALANCED = auto()
+    SKEWED = auto()
+    """As many as can go to one rank."""
 
 
 class BuildContext:
@@ -42,13 +58,17 @@ class BuildContext:
         self.hardware = hardware
         self.device = torch.device(hardware.torch_device)
         self.tracker = tracker
+        self.routing = Routing.REAL
+        self.cards: Sequence[int] = ()
+        """The indices of the cards that layers may be spread over, if not the first ones."""
+        self.layer_map: LayerMap | None = None
 
     @property
     def autocast_type(self) -> str:
         """Return the device type to give to ``torch.autocast``."""
         return self.hardware.torch_device.partition(":")[0]
 
-    def choose(self, rule: Callable[[Device], bool]) -> bool:
+    def choose(self, rule: Callable[[Device], _Answer]) -> _Answer:
         """Return what a rule says of the device. A simulation remembers that it asked."""
         return rule(self.hardware)
 
@@ -76,14 +96,36 @@ class BuildContext:
             return self
         return BuildContext(Device(kind="cpu", name="", total_bytes=None))
 
-    def sharding(
-        self, model: nn.Module, unit_bytes: int
-    ) -> contextlib.AbstractContextManager[object]:
-        """Wrap code that moves a model to the device one unit at a time and keeps a shard of each.
+    def map_layers(self, count: int) -> None:
+        """Have the model's layers spread over ``count`` cards, the first of which gets batches."""
+        self.layer_map = LayerMap(self.cards or range(count), self.choose(usable_bytes))
+        if self.engine != META:
+            self.device = torch.device(self.device.type, self.layer_map.cards[0])
 
-        ``unit_bytes`` is the size of the largest unit, which is on the device whole for a moment.
-        """
-        return contextlib.nullcontext()
+    def plan_cards(self, model: nn.Module, packed: Mapping[str, int], share: float = 1.0) -> None:
+        """Choose each layer's card, if there are several. ``LayerMap.plan`` has the arguments."""
+        if self.layer_map:
+            self.layer_map.plan(model, packed, share)
+
+    def card_of(self, name: str) -> int | None:
+        """Return the card of a module or parameter, if the layers are spread over several."""
+        return self.layer_map.card_of(name) if self.layer_map else None
+
+    @contextlib.contextmanager
+    def on_card(self, index: int | None) -> Iterator[None]:
+        """Move tensors to this card within the context. ``None`` stands for the usual one."""
+        usual = self.device
+        self.device = usual if index is None else torch.device(usual.type, index)
+        try:
+            yield
+        finally:
+            self.device = usual
+
+    def dispatch(self, model: nn.Module, layer_map: LayerMap) -> None:
+        """Make each layer move its inputs to its card, and the model its outputs to the first."""
+        skipped = getattr(model, "_skip_keys_device_placement", None)
+        accelerate = require("accelerate", 'parallel="device_map"')
+        accelerate.dispatch_model(model, layer_map.by_name, skip_keys=skipped)
 
     def replicate(self, model: nn.Module) -> nn.Module:
         """Return the model wrapped in ``DistributedDataParallel``."""
@@ -148,12 +190,13 @@ class BuildContext:
         if self.tracker:
             self.tracker.expect(sum(p.nbytes for p in model.parameters()))
         made: dict[nn.Parameter, nn.Parameter] = {}
-        for module in model.modules():
+        for path, module in model.named_modules():
             vars(module).pop("_is_hf_initialized", None)
             for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 if old.is_meta:
                     if old not in made:
-                        values = torch.zeros(old.shape, dtype=old.dtype, device=self.device)
+                        with self.on_card(self.card_of(f"{path}.{name}".lstrip("."))):
+                            values = torch.zeros(old.shape, dtype=old.dtype, device=self.device)
                         made[old] = nn.Parameter(values, old.requires_grad)
                     setattr(module, name, made[old])
         self.place(model)
@@ -165,9 +208,25 @@ class BuildContext:
 
     def place(self, model: nn.Module) -> None:
         """Move the model to the device, and count its parameters and buffers."""
+        if self.layer_map:
+            self._place_on_cards(model)
+            return
         model.to(self.device)
         for tensor in tensors_in_move_order(model):
             self._track(tensor)
+
+    def _place_on_cards(self, model: nn.Module) -> None:
+        inner = unwrapped(model)
+        named = [*inner.named_parameters(), *inner.named_buffers()]
+        for name, tensor in (
+            *named,
+            *(("", each) for each in model.parameters() if self.engine == META),
+        ):
+            if STAND_IN not in vars(tensor):
+                with self.on_card(self.card_of(name)):
+                    moved = self.fetch(tensor.data, weight=isinstance(tensor, nn.Parameter))
+                if moved.device != tensor.device:
+                    tensor.data = moved
 
     def receive(self, make: Callable[[], _Batch]) -> _Batch:
         """Return the batch that ``make`` builds, and count its tensors as on the device."""
@@ -182,7 +241,7 @@ class BuildContext:
 
         This follows ``caching_allocator_warmup`` in transformers' ``modeling_utils.py``.
         """
-        if self.device.type in ("cuda", "xpu") and self.hardware.total_bytes:
+        if self.device.type in CARD_TYPES and self.hardware.total_bytes:
             size = min(sum(sizes.values()), self.hardware.total_bytes - int(1.2 * 2**30))
             with self.untracked():
                 torch.empty(max(size, 0), dtype=torch.uint8, device=self.device)

@@ -98,6 +98,13 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return base
 
 
+def blocks(model: nn.Module) -> list[nn.Module]:
+    """Return the model's repeated layers: the entries of its outermost module lists."""
+    if isinstance(model, nn.ModuleList | nn.Sequential):
+        return [child for child in model if next(child.parameters(), None) is not None]
+    return [block for child in model.children() for block in blocks(child)]
+
+
 def count_trainable(model: nn.Module, copies: Copies) -> int:
     """Return the number of weights that need a gradient."""
     named = model.named_parameters()

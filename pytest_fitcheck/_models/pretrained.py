@@ -43,12 +43,18 @@ def load_pretrained(
     # transformers maps a file that it need not convert. Otherwise the whole model lands in RAM.
     in_ram = converts and not quantized and context.hardware.kind != "cpu"
     direct = quantized or (in_ram and importlib.util.find_spec("accelerate") is not None)
-    if direct:
+    if context.layer_map:
+        direct = True
+        options["device_map"], options["max_memory"] = "auto", context.layer_map.max_memory.copy()
+    elif direct:
         options["device_map"] = {"": context.hardware.torch_device}
     elif in_ram:
         _require_ram(sum(parameter.nbytes for parameter in outline.parameters()))
     with _one_tensor_at_a_time(warms_up=quantized) if direct else contextlib.nullcontext():
         model: nn.Module = cls.from_pretrained(source, use_safetensors=True, **options)
+    if context.layer_map:
+        found = getattr(model, "hf_device_map", None) or {"": context.layer_map.cards[0]}
+        context.layer_map.accept(found, sum(p.nbytes for p in model.parameters()))
     if not direct:
         context.place(model)
     return model

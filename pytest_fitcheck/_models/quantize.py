@@ -12,13 +12,15 @@ from transformers.pytorch_utils import Conv1D
 
 from .._checkpoints.packing import Packing
 from .._core.fields import TORCH_DTYPES
-from .._core.workload import Workload
+from .._core.workload import Workload, splits
 from .context import STAND_IN, BuildContext
 from .libraries import require
 from .precision import keep_in_fp32
 
 if TYPE_CHECKING:
     from bitsandbytes.nn import Int8Params, Linear4bit, Linear8bitLt, Params4bit
+
+_SHARE_FOR_WEIGHTS = 0.9  # of a card, by adjust_max_memory in transformers' bitsandbytes quantizers
 
 
 def quantization_config(workload: Workload) -> transformers.BitsAndBytesConfig:
@@ -27,11 +29,14 @@ def quantization_config(workload: Workload) -> transformers.BitsAndBytesConfig:
         require(package, workload.precision)
     if workload.precision == "int8":
         return transformers.BitsAndBytesConfig(load_in_8bit=True)
+    compute_dtype = getattr(torch, TORCH_DTYPES[workload.compute_dtype])
     return transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type=workload.precision,
-        bnb_4bit_compute_dtype=getattr(torch, TORCH_DTYPES[workload.compute_dtype]),
+        bnb_4bit_compute_dtype=compute_dtype,
         bnb_4bit_use_double_quant=workload.double_quant,
+        # FSDP shards floating-point tensors only. See "FSDP-QLoRA" in bitsandbytes' manual.
+        bnb_4bit_quant_storage=compute_dtype if splits(workload, "fsdp") else torch.uint8,
     )
 
 
@@ -62,8 +67,40 @@ def quantize(
         flipped = name.removesuffix(".weight") in transposed
         layer.weight = _quantize_weight(layer, weight, flipped, context, stored)
 
-    _load(model, dense, {n: dense[n].numel() // per_byte for n in quantized}, convert, context)
+    sizes = {name: dense[name].numel() // per_byte for name in quantized}
+    context.plan_cards(model, sizes, _SHARE_FOR_WEIGHTS)
+    _load(model, dense, sizes, convert, context)
     finish()
+
+
+def quantize_later(
+    model: nn.Module, settings: transformers.BitsAndBytesConfig, context: BuildContext
+) -> Callable[[list[nn.Module]], None]:
+    """Give a model on the host 4-bit layers that still hold dense weights.
+
+    Return a function that moves some of them to the device and quantizes them, so that a card
+    never has to hold a whole model that is to be sharded.
+    """
+    bnb = require("bitsandbytes", "quantization")
+    old = dict(model.named_modules())
+    with context.untracked():
+        finish = _replace_layers(model, settings)
+    transposed: dict[nn.Module, bool] = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, bnb.nn.Linear4bit):
+            transposed[layer] = isinstance(old[name], Conv1D)
+            layer.weight = bnb.nn.Params4bit(old[name].weight.data, **_four_bit_options(layer))
+            layer.bias = old[name].bias
+    finish()
+
+    def convert(modules: list[nn.Module]) -> None:
+        layers: list[Linear4bit] = [module for module in modules if module in transposed]
+        for layer in layers:
+            layer.weight = _quantize_weight(
+                layer, layer.weight.data, transposed[layer], context, stored=False
+            )
+
+    return convert
 
 
 def load_packed(
@@ -91,10 +128,12 @@ def load_packed(
             vars(getattr(layer, leaf))[STAND_IN] = stand_in
 
     sizes = {name: sum(parts) for name, parts in packing.sizes.items()}
+    context.plan_cards(model, sizes)
     _load(model, dict(model.named_parameters(remove_duplicate=False)), sizes, convert, context)
     for name in packing.sizes if packing.unpacks else ():
         layer = model.get_submodule(name.removesuffix(".weight"))
-        layer.weight = nn.Parameter(context.fetch(outlines.pop(name)))
+        with context.on_card(context.card_of(name)):
+            layer.weight = nn.Parameter(context.fetch(outlines.pop(name)))
         del layer.weight_packed_0
 
 
@@ -111,21 +150,24 @@ def _load(
     the model warms the allocator, then tensors arrive one at a time in the order of their names.
     """
     unique = {id(weight): name for name, weight in dense.items()}.values()
-    context.warm_up({name: packed_sizes.get(name, dense[name].nbytes) for name in unique})
-    buffers = [(m, list(dict(m.named_buffers(recurse=False)))) for m in model.modules()]
+    sizes = {name: packed_sizes.get(name, dense[name].nbytes) for name in unique}
+    for card in dict.fromkeys(map(context.card_of, sizes)):
+        with context.on_card(card):
+            context.warm_up({n: size for n, size in sizes.items() if context.card_of(n) == card})
+    buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
     moved: dict[nn.Parameter, nn.Parameter] = {}
-    for name in sorted(dense, key=_natural_order):
+    for name in (*sorted(dense, key=_natural_order), *buffers):
         path, _, leaf = name.rpartition(".")
-        owner, weight = model.get_submodule(path), dense.pop(name)
-        if name in packed_sizes:
-            convert(name, owner, weight.data)
-            continue
-        if weight not in moved:
-            moved[weight] = nn.Parameter(context.fetch(weight.data), weight.requires_grad)
-        setattr(owner, leaf, moved[weight])
-    for module, leaves in buffers:
-        for leaf in leaves:
-            setattr(module, leaf, context.fetch(getattr(module, leaf), weight=False))
+        owner, weight = model.get_submodule(path), dense.pop(name, None)
+        with context.on_card(context.card_of(name)):
+            if weight is None:
+                setattr(owner, leaf, context.fetch(getattr(owner, leaf), weight=False))
+            elif name in packed_sizes:
+                convert(name, owner, weight.data)
+            else:
+                if weight not in moved:
+                    moved[weight] = nn.Parameter(context.fetch(weight.data), weight.requires_grad)
+                setattr(owner, leaf, moved[weight])
 
 
 def _replace_layers(
@@ -168,14 +210,16 @@ def _quantize_weight(
             matrix.to(torch.float16, copy=not stored)
         )
         return bnb.nn.Int8Params(rows, requires_grad=False, CB=rows, SCB=scales)
-    options = {
-        key: getattr(layer.weight, key)
-        for key in ("blocksize", "compress_statistics", "quant_type", "quant_storage")
-    }
+    options = _four_bit_options(layer)
     packed, layer.quant_state = bnb.functional.quantize_4bit(matrix, **options)
     return bnb.nn.Params4bit(
         packed, quant_state=layer.quant_state, module=layer, bnb_quantized=True, **options
     )
+
+
+def _four_bit_options(layer: Linear4bit) -> dict[str, object]:
+    names = ("blocksize", "compress_statistics", "quant_type", "quant_storage")
+    return {name: getattr(layer.weight, name) for name in names}
 
 
 def _natural_order(name: str) -> list[tuple[int, int, str]]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import transformers
+from torch import nn
 from transformers.models.auto import modeling_auto
 
 from .._core.errors import InvalidInput, Undecidable
 from .._core.fields import TASKS
+from .model_profile import unwrapped
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
@@ -64,3 +66,9 @@ def _registered_class(
     if offered:
         raise InvalidInput(f"{config.model_type} has no task {task!r}; it has {', '.join(offered)}")
     raise Undecidable(f"transformers has no model class for {type(config).__name__}")
+
+
+def task_of(model: nn.Module, config: PretrainedConfig) -> str | None:
+    """Return the task whose class a built model has, if any."""
+    classes = {base.__name__ for base in type(unwrapped(model)).__mro__}
+    return next((t for t, names in offered_classes(config).items() if classes & set(names)), None)

@@ -27,7 +27,7 @@ OPTIONS: dict[str, tuple[str | None, str]] = {
     "fitcheck_report": ("PATHS", "write the report as .md or .html; separate several with commas"),
     "fitcheck_require": (
         "DEVICE",
-        "stop unless this machine has gpu, cuda, rocm, xpu, mps or a card",
+        "stop unless this machine has gpu, cuda, rocm, xpu, npu, mps or a card",
     ),
     "fitcheck_max_skips": ("N", "fail if fitcheck skips more tests than this"),
     "fitcheck_fail_on": (

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
 import torch
 from torch import nn
 
 from .. import _torch_compat as compat
 from .._allocator.trace import WARMUP
+from .._core.backends import BACKENDS
 from .._core.device import Device
 from .._core.result import META
 from .._models.context import BuildContext, tensors_in_move_order
 from .._models.weightless import loading_no_weights
-from .cluster import replicate_alone
+from .parallel.ranks import replicate_alone
 from .tracer import Tracer
+
+_Answer = TypeVar("_Answer")
 
 
 class SimulatedBuildContext(BuildContext):
@@ -31,7 +35,7 @@ class SimulatedBuildContext(BuildContext):
         super().__init__(tracer.hardware, tracer)
         self.device = torch.device("meta")
 
-    def choose(self, rule: Callable[[Device], bool]) -> bool:
+    def choose(self, rule: Callable[[Device], _Answer]) -> _Answer:
         return self.tracker.choose(rule)
 
     def stand_in(self, weight: torch.Tensor) -> torch.Tensor:
@@ -40,15 +44,6 @@ class SimulatedBuildContext(BuildContext):
     def staging(self) -> BuildContext:
         """Return the context that holds a model until it is sharded."""
         return self if self.tracker.on_cpu else _HostContext(self.tracker)
-
-    @contextlib.contextmanager
-    def sharding(self, model: nn.Module, unit_bytes: int) -> Iterator[None]:
-        """Count the shards once they are made, and one whole unit as a temporary."""
-        with contextlib.nullcontext() if self.tracker.on_cpu else self.untracked():
-            yield
-        if not self.tracker.on_cpu:
-            self.place(model)
-            self.tracker.free(self.tracker.scratch(unit_bytes))
 
     def replicate(self, model: nn.Module) -> nn.Module:
         return replicate_alone(model)
@@ -81,13 +76,16 @@ class SimulatedBuildContext(BuildContext):
         if not all(tensor.is_meta for tensor in tensors_in_move_order(model)):
             with self.untracked():
                 model.to(self.device)
+        if self.layer_map:
+            self._place_on_cards(model)
+            return
         buffers = set(model.buffers())
         for tensor in tensors_in_move_order(model):
             self.fetch(tensor, weight=tensor not in buffers)
 
     def warm_up(self, sizes: Mapping[str, int]) -> None:
         """Allocate and free the large block with which transformers warms up the allocator."""
-        if self.hardware.kind in ("cuda", "rocm", "xpu"):
+        if self.hardware.kind in BACKENDS:
             size = sum(size * self.copies(name) for name, size in sizes.items())
             self.tracker.free(self.tracker.scratch(size, WARMUP))
 

@@ -16,19 +16,21 @@ from .._core.device import Device
 from .._core.errors import LARGEST_SIZE
 from .._core.result import META, SIMULATED, Memory, Outcome, Result
 from .._core.search import largest_passing
-from .._core.workload import Workload
+from .._core.workload import Workload, has_ranks
 from .._dryrun.dry_run import DryRun, collector_off
 from .._hardware.support import default_compute_dtype
+from .._models.context import Routing
 from .._tracing.guesses import VALUE_ERRORS, assumption_note, undecided
 from .._tracing.releases import installed_runtime
 from . import generation
 from .autocast import device_autocast
-from .cluster import fake_cluster
 from .context import SimulatedBuildContext
 from .kernels import device_kernels
 from .layers.expansion import NotRepeating
 from .layers.short_model import LayerTracer, ShortBuildContext, may_shorten
 from .other_code import reporting_other_code
+from .parallel.cards import CardsBuildContext, CardsTracer
+from .parallel.ranks import fake_cluster
 from .patches import device_patches
 from .presence import cuda_present
 from .tracer import Choice, Deferred, Tracer
@@ -56,21 +58,27 @@ class _Traced:
     """It ends in a tensor that is too large for torch to describe."""
 
 
-# By identity, device kind and ``defers``: a list of runs for each set of kernel choices.
-_traces: dict[tuple[str, str, bool], list[list[_Traced]]] = {}
+# By identity, device kind, ``defers`` and ``skewed``: the runs for each set of kernel choices.
+_traces: dict[tuple[str, str, bool, bool], list[list[_Traced]]] = {}
 
 
 @collector_off()  # it would walk the traces again and again
 def simulate(
-    workload: Workload, device: Device, capacity: int | None, identity: str, *, defers: bool = False
+    workload: Workload,
+    device: Device,
+    capacity: int | None,
+    identity: str,
+    *,
+    defers: bool = False,
+    skewed: bool = False,
 ) -> Result:
     """Return the outcome and memory of a workload on a device with ``capacity`` bytes.
 
     Calls with one ``identity`` share a trace among the cards that would run the same kernels. With
     ``defers``, code that a card runs differently ends the trace with a ``deferred`` result, for the
-    virtual GPU to take over.
+    virtual GPU to take over. ``skewed`` sends all tokens to one rank's experts.
     """
-    runs = _traces_for(workload, device, identity, defers)
+    runs = _traces_for(workload, device, identity, defers, skewed)
     if deferred := [run.result for run in runs if run.result.deferred]:
         return deferred[0]
     completed = [run for run in runs if run.result.outcome is Outcome.OK]
@@ -86,7 +94,7 @@ def simulate(
         memory = Memory(source=SIMULATED, engine=META, required_bytes=LARGEST_SIZE, at_least=True)
     places = ", ".join(list(dict.fromkeys(place for run in runs for place in run.guesses))[:3])
     notes = [*completed[0].result.notes, *runtime.notes]
-    if workload.parallel and device.kind != "cpu":
+    if has_ranks(workload) and device.kind != "cpu":
         notes.append(NCCL_NOTE)
     if places:
         notes.append(assumption_note(places))
@@ -160,23 +168,26 @@ def _overflows_anyway(
     unexplored = any(run.result.outcome is not Outcome.OK and not run.ruled_out for run in runs)
     if not unexplored and all(memory.required_bytes > capacity for memory in memories):
         return True
-    certain = Trace(runs[0].trace.events[: min(runs[0].guesses.values())])
+    whole = runs[0].trace
+    certain = Trace(whole.events[: min(runs[0].guesses.values())], cards=whole.cards)
     return replay(certain, runtime, capacity, META).required_bytes > capacity
 
 
-def _traces_for(workload: Workload, device: Device, identity: str, defers: bool) -> list[_Traced]:
+def _traces_for(
+    workload: Workload, device: Device, identity: str, defers: bool, skewed: bool
+) -> list[_Traced]:
     """Return the workload's runs, from the cache if the device chooses the same kernels.
 
     A run that guessed a tensor value is followed by one with the opposite guesses.
     """
-    key = identity, device.kind, defers
+    key = identity, device.kind, defers, skewed
     for runs in _traces.get(key, []):
         choices = [choice for run in runs for choice in run.choices.items()]
         if all(rule(device, *facts) == answer for (rule, facts), answer in choices):
             return runs
-    runs = [_trace(workload, device, generous=True, defers=defers)]
+    runs = [_trace(workload, device, generous=True, defers=defers, skewed=skewed)]
     if runs[0].guesses and not runs[0].result.deferred:
-        runs.append(_trace(workload, device, generous=False, defers=defers))
+        runs.append(_trace(workload, device, generous=False, defers=defers, skewed=skewed))
     kept = sum(len(run.trace.events) for known in _traces.values() for rs in known for run in rs)
     if kept > _KEPT_EVENTS:
         _traces.clear()
@@ -184,7 +195,14 @@ def _traces_for(workload: Workload, device: Device, identity: str, defers: bool)
     return runs
 
 
-def _trace(workload: Workload, device: Device, *, generous: bool, defers: bool = False) -> _Traced:
+def _trace(
+    workload: Workload,
+    device: Device,
+    *,
+    generous: bool,
+    defers: bool = False,
+    skewed: bool = False,
+) -> _Traced:
     """Return one run of the workload, from a few of its layers if those give the whole trace."""
     if may_shorten(workload):
         short = LayerTracer(device, generous=generous, defers=defers)
@@ -194,7 +212,13 @@ def _trace(workload: Workload, device: Device, *, generous: bool, defers: bool =
         if traced.result.outcome is Outcome.OK and not traced.cut_short:
             with contextlib.suppress(NotRepeating):
                 return dataclasses.replace(traced, trace=short.whole_trace(), guesses=short.guesses)
-    return _run(workload, SimulatedBuildContext(Tracer(device, generous=generous, defers=defers)))
+    if workload.parallel == "device_map":
+        return _run(
+            workload, CardsBuildContext(CardsTracer(device, generous=generous, defers=defers))
+        )
+    context = SimulatedBuildContext(Tracer(device, generous=generous, defers=defers))
+    context.routing = Routing.SKEWED if skewed else Routing.BALANCED
+    return _run(workload, context)
 
 
 def _run(workload: Workload, context: SimulatedBuildContext) -> _Traced:
@@ -202,9 +226,9 @@ def _run(workload: Workload, context: SimulatedBuildContext) -> _Traced:
     tracer, run = context.tracker, DryRun(workload, context)
     ruled_out = cut_short = False
     try:
-        with simulating(tracer, compiles=bool(workload.compile)), fake_cluster(workload):
-            if "fsdp" in (workload.parallel or ""):
-                tracer.note_difference("FSDP's side streams keep caches of their own")
+        with simulating(tracer, compiles=bool(workload.compile)), fake_cluster(workload, tracer):
+            if workload.overlap and workload.compile:
+                tracer.note_difference("inductor reorders a compiled graph's collectives")
             run.run(tracer.mark_last_step, functools.partial(generation.generate, tracer))
         result = run.result(Outcome.OK, notes=tracer.notes)
     except Deferred as error:

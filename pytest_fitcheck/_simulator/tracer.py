@@ -32,6 +32,8 @@ _T = TypeVar("_T")
 _META = torch.device("meta")
 MAX_EVENTS = 5_000_000  # an allocation and its release are one event each
 _MASKS = (torch.bool, torch.uint8)
+# These return what they are given, though their schemas do not say so.
+_IN_PLACE_COLLECTIVES = ("c10d::", "_c10d_functional::_wrap", "fsdp::all_gather_copy_in")
 
 Choice = tuple[Callable[..., object], tuple[object, ...]]
 """A rule that depends on the device, and its other arguments."""
@@ -64,8 +66,8 @@ class Tracer(Tracker):
         """Each line that read an unknown value, and how many events came before it first did."""
         self._defers = defers
         self._plans: dict[Hashable, _Plan] = {}
-        self._workspaces: set[bool] = set()
-        self._lt_workspaces: set[bool] = set()
+        self._workspaces: set[tuple[int, bool]] = set()
+        self._lt_workspaces: set[tuple[int, bool]] = set()
 
     def choose(self, rule: Callable[..., _T], *facts: object) -> _T:
         """Return ``rule(device, *facts)``, and record the answer.
@@ -106,10 +108,8 @@ class Tracer(Tracker):
         """Simulate one operator. Raise ``Undecidable`` if the trace has grown too long."""
         if len(self.trace.events) > MAX_EVENTS:
             raise Undecidable(f"the step makes over {MAX_EVENTS // 2:,} allocations")
-        if self.defers_to_subclasses and info.name.startswith(
-            ("c10d::", "_c10d_functional::_wrap")
-        ):
-            return info.operator(*args, **kwargs)  # collectives work in place
+        if self.defers_to_subclasses and info.name.startswith(_IN_PLACE_COLLECTIVES):
+            return info.operator(*args, **kwargs)
         device = kwargs.get("device")
         if device is not None and device.type not in ("cpu", "meta"):
             kwargs = {**kwargs, "device": (device := _META)}
@@ -183,17 +183,17 @@ class Tracer(Tracker):
 
     def _allocate_workspaces(self, buffers: scratch.Scratch) -> None:
         """Allocate the cuBLAS and cuBLASLt workspaces that this thread does not have yet."""
-        # Handles are per thread, and backward has a thread of its own.
-        in_backward = compat.current_graph_task() >= 0
-        if buffers.blas and in_backward not in self._workspaces:
-            self._workspaces.add(in_backward)
+        # Handles are per card and thread, and backward has a thread of its own.
+        handle = self.card, compat.current_graph_task() >= 0
+        if buffers.blas and handle not in self._workspaces:
+            self._workspaces.add(handle)
             self.scratch(0, WORKSPACE)
         if (
             buffers.fuses_bias
             and self.hardware.kind == "cuda"
-            and in_backward not in self._lt_workspaces
+            and handle not in self._lt_workspaces
         ):
-            self._lt_workspaces.add(in_backward)
+            self._lt_workspaces.add(handle)
             self.scratch(separate_lt_workspace())
 
     def _write(

@@ -55,9 +55,11 @@ def make_optimizer(name: str, model: nn.Module, **options: Any) -> torch.optim.O
         raise InvalidInput(
             "the model has no trainable parameter; use mode='inference', or add lora"
         )
-    # A foreach kernel takes DTensors or plain tensors, but not both.
-    kinds = dict.fromkeys(type(parameter) for parameter in parameters)
-    groups = [{"params": [p for p in parameters if type(p) is kind]} for kind in kinds]
+    # A foreach kernel takes plain tensors, or DTensors that share a mesh.
+    by_kind: dict[object, list[nn.Parameter]] = {}
+    for each in parameters:
+        by_kind.setdefault((type(each), getattr(each, "device_mesh", None)), []).append(each)
+    groups = [{"params": members} for members in by_kind.values()]
     options = {"lr": _LEARNING_RATE, **options}
     if name in BITSANDBYTES_OPTIMIZERS:
         kind, bits = BITSANDBYTES_OPTIMIZERS[name]

@@ -79,7 +79,14 @@ from .overrides import (
     takes_numbers,
     without_torch_function,
 )
-from .sharding import fake_store, local_part, meta_sharding_patches
+from .sharding import (
+    fake_store,
+    local_part,
+    meta_sharding_patches,
+    on_group_timeout,
+    transfer_functions,
+    transformers_device_map,
+)
 
 __all__ = [
     "AUTOCAST_KEY",
@@ -130,6 +137,7 @@ __all__ = [
     "meta_sharding_patches",
     "never_compiled",
     "next_node_number",
+    "on_group_timeout",
     "on_out_of_memory",
     "once_cuda_starts",
     "operators_for",
@@ -148,6 +156,8 @@ __all__ = [
     "softmax_kernel",
     "storage_id",
     "takes_numbers",
+    "transfer_functions",
+    "transformers_device_map",
     "tree_leaves",
     "tree_map_only",
     "uncompiled",

@@ -31,12 +31,13 @@ def record_allocations(backend: ModuleType, limit: int | None) -> bool:
     Return whether the allocator can keep a history.
     """
     try:
+        record = backend.memory._record_memory_history
         if limit is None:
-            backend.memory._record_memory_history(None)
+            record(None)
         else:
-            backend.memory._record_memory_history(
-                "all", context=None, stacks="python", max_entries=limit, clear_history=True
-            )
+            # torch_npu has no such argument, and clears its history when recording stops.
+            clears = {"clear_history": True} if backend.__name__.startswith("torch.") else {}
+            record("all", context=None, stacks="python", max_entries=limit, **clears)
     except (AttributeError, RuntimeError):  # an older XPU backend, or cudaMallocAsync
         return False
     return True
@@ -70,9 +71,9 @@ def on_out_of_memory(callback: Callable[[], None]) -> None:
     vars(torch._C)["_cuda_attach_out_of_memory_observer"](lambda *sizes: callback())
 
 
-def allocations_so_far(backend: ModuleType) -> int:
-    """Return how many allocations the current card has served."""
-    return int(backend.memory_stats_as_nested_dict()["allocation"]["all"]["allocated"])
+def allocations_so_far(backend: ModuleType, index: int | None = None) -> int:
+    """Return how many allocations a card has served, by default the current one."""
+    return int(backend.memory_stats_as_nested_dict(index)["allocation"]["all"]["allocated"])
 
 
 def drop_blas_workspaces(backend: ModuleType) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 from unittest import mock
@@ -76,7 +77,9 @@ def peak_resets(device_type: str) -> list[tuple[object, str]]:
     Every public way to reset them ends in one of these.
     """
     names = (f"_{device_type}_resetPeakMemoryStats", "_accelerator_resetPeakStats")
-    return [(_C, name) for name in names if hasattr(_C, name)]
+    package = getattr(torch, device_type).__name__.partition(".")[0]  # such as torch_npu
+    owners = dict.fromkeys([_C, getattr(sys.modules.get(package), "_C", _C)])
+    return [(owner, name) for owner in owners for name in names if hasattr(owner, name)]
 
 
 def once_cuda_starts(action: Callable[[], None]) -> None:

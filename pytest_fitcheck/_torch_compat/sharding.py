@@ -1,8 +1,11 @@
-"""Private interfaces of torch.distributed."""
+"""Private interfaces for spreading a model over several devices."""
 
 from __future__ import annotations
 
+import functools
 import importlib
+from collections.abc import Callable
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import torch
@@ -52,3 +55,39 @@ def meta_sharding_patches() -> list[tuple[object, str, object]]:
 def _first_chunk(tensor: torch.Tensor, ranks: int, dim: int) -> list[torch.Tensor]:
     """Return only rank 0's chunk. It reads no other, and making every rank's takes time."""
     return [tensor.narrow(dim, 0, -(-tensor.size(dim) // ranks))]
+
+
+def transfer_functions() -> dict[str, list[tuple[object, str]]]:
+    """Return the owner and name of each function that allocates for FSDP's or DDP's collectives.
+
+    Those under ``gather`` make whole parameters, and those under ``reduce`` gradient buckets.
+    """
+    group = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_param_group")
+    ddp = torch.nn.parallel.DistributedDataParallel
+    return {
+        "gather": [(group, "foreach_all_gather"), (group, "foreach_all_gather_copy_out")],
+        "reduce": [(group, "foreach_reduce"), (ddp, "_ddp_init_helper"), (ddp, "_pre_forward")],
+    }
+
+
+def on_group_timeout(callback: Callable[[float], object]) -> None:
+    """Call back with the timeout of each process group that is made from now on, in seconds."""
+    if not torch.distributed.is_available():
+        return
+    module = vars(torch.distributed.distributed_c10d)
+    make = module["_new_process_group_helper"]
+
+    @functools.wraps(make)
+    def make_and_report(*args: object, **kwargs: object) -> object:
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, timedelta):
+                callback(value.total_seconds())
+        return make(*args, **kwargs)
+
+    module["_new_process_group_helper"] = make_and_report
+
+
+def transformers_device_map() -> Callable[..., dict[str, int | str]] | None:
+    """Return the function behind ``device_map="auto"`` in transformers 5. Release 4 has none."""
+    module = importlib.import_module("transformers.integrations.accelerate")
+    return getattr(module, "_get_device_map", None)

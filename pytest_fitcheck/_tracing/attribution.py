@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
+from unittest import mock
 
 import torch
 from torch import nn
@@ -16,7 +17,15 @@ from torch.optim.optimizer import (
 )
 
 from .. import _torch_compat as compat
-from .._allocator.trace import ACTIVATIONS, GRADIENTS, KV_CACHE, OPTIMIZER_STATE, TEMPORARIES
+from .._allocator.trace import (
+    ACTIVATIONS,
+    BUCKETS,
+    GATHERED,
+    GRADIENTS,
+    KV_CACHE,
+    OPTIMIZER_STATE,
+    TEMPORARIES,
+)
 from .operators import tensors_in
 
 OUTSIDE_MODULES = "(step)"
@@ -40,6 +49,7 @@ class Attribution:
         self._label = label
         self._on_change = on_change
         self._phase = "load"
+        self._transfer: str | None = None
         self._names: dict[nn.Module, str] = {}
         self._stack: list[str] = []
         # Autograd numbers its nodes in order, which says in which module each one was made.
@@ -47,6 +57,33 @@ class Attribution:
 
     def now(self) -> tuple[str, str, str]:
         """Return the current phase, the default category of its allocations, and the module."""
+        doing = self._doing()
+        return (doing[0], self._transfer, doing[2]) if self._transfer else doing
+
+    @contextlib.contextmanager
+    def naming_transfers(self) -> Iterator[None]:
+        """Give what FSDP and DDP allocate for their collectives categories of their own."""
+
+        def named(function: Callable[..., object], category: str) -> Callable[..., object]:
+            def call(*args: object, **kwargs: object) -> object:
+                outer, self._transfer = self._transfer, category
+                self._on_change()
+                try:
+                    return function(*args, **kwargs)
+                finally:
+                    self._transfer = outer
+                    self._on_change()
+
+            return call
+
+        with contextlib.ExitStack() as stack:
+            for kind, category in (("gather", GATHERED), ("reduce", BUCKETS)):
+                for owner, name in compat.transfer_functions()[kind]:
+                    replacement = named(getattr(owner, name), category)
+                    stack.enter_context(mock.patch.object(owner, name, replacement))
+            yield
+
+    def _doing(self) -> tuple[str, str, str]:
         if compat.current_graph_task() < 0:
             category = ACTIVATIONS if self._phase == "forward" else TEMPORARIES
             if self._stack:

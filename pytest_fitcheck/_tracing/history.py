@@ -17,7 +17,15 @@ import torch
 from torch import nn
 
 from .. import _torch_compat as compat
-from .._allocator.trace import ACTIVATIONS, EMPTY_CACHE, TEMPORARIES, WEIGHTS, Allocation, Trace
+from .._allocator.trace import (
+    ACTIVATIONS,
+    EMPTY_CACHE,
+    TEMPORARIES,
+    TRANSFERS,
+    WEIGHTS,
+    Allocation,
+    Trace,
+)
 from .attribution import OUTSIDE_MODULES, Attribution
 
 _MAX_EVENTS = 600_000  # each takes about 1 KiB of RAM while the history is read
@@ -33,10 +41,10 @@ class History:
     the number of allocations made so far, and ``trace`` joins the two.
     """
 
-    def __init__(self, backend: ModuleType) -> None:
-        self._backend = backend
-        self._attribution = Attribution(self._label, self._note_change)
-        self._changes: dict[int, Doing] = {0: self._attribution.now()}
+    def __init__(self, backend: ModuleType, index: int) -> None:
+        self._backend, self._index = backend, index
+        self.attribution = Attribution(self._label, self._note_change)
+        self._changes: dict[int, Doing] = {0: self.attribution.now()}
         self._labels: dict[int, list[tuple[int, str]]] = defaultdict(list)
         self._first: int | None = None
         self._loaded = self._last_step = 0
@@ -45,7 +53,7 @@ class History:
     def recording(self) -> Iterator[None]:
         """Have the allocator record its events within the context, if it can."""
         if compat.record_allocations(self._backend, _MAX_EVENTS):
-            self._first = compat.allocations_so_far(self._backend)
+            self._first = compat.allocations_so_far(self._backend, self._index)
         try:
             yield
         finally:
@@ -62,7 +70,7 @@ class History:
             self._label(tensor, WEIGHTS)
         backward = functools.partial(self._backward, torch.autograd.backward)
         with (
-            self._attribution.running(model, modules=modules),
+            self.attribution.running(model, modules=modules),
             mock.patch.object(torch.autograd, "backward", torch.compiler.disable(backward)),
         ):
             yield
@@ -75,7 +83,7 @@ class History:
         """Return the run so far, or ``None`` if the allocator's history does not hold it all."""
         if self._first is None:
             return None
-        events = compat.allocator_histories(self._backend)[self._backend.current_device()]
+        events = compat.allocator_histories(self._backend)[self._index]
         if not 0 < len(events) < _MAX_EVENTS:
             return None
         trace = joined_trace(events, self._changes, self._labels)
@@ -87,7 +95,8 @@ class History:
             elif event.kind != EMPTY_CACHE:
                 if count == self._loaded:
                     for allocation in live:
-                        allocation.category = WEIGHTS
+                        if allocation.category not in TRANSFERS:
+                            allocation.category = WEIGHTS
                 if count == self._last_step:
                     trace.last_step = index
                 live.add(event)
@@ -102,10 +111,10 @@ class History:
     def _count(self) -> int:
         if self._first is None:
             return 0
-        return compat.allocations_so_far(self._backend) - self._first
+        return compat.allocations_so_far(self._backend, self._index) - self._first
 
     def _note_change(self) -> None:
-        self._changes[self._count()] = self._attribution.now()
+        self._changes[self._count()] = self.attribution.now()
 
     def _label(self, tensor: torch.Tensor, category: str) -> None:
         tensor = compat.local_part(tensor)

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 from .. import _torch_compat as compat
-from .._allocator.trace import TEMPORARIES, TENSOR, WEIGHTS, Allocation, Trace
+from .._allocator.trace import TEMPORARIES, TENSOR, TRANSFERS, Allocation, Trace
 from .attribution import Attribution
 from .operators import OperatorInfo, info_of, map_tensors, predicted_bytes, tensors_in
 
@@ -43,6 +43,8 @@ class Tracker(compat.DispatchMode):
         self.trace = Trace()
         self.attribution = Attribution(self.label)
         self.live_bytes = 0
+        self.stream = self.card = 0
+        """Where the next allocation goes."""
         self.refused_bytes = 0
         """The total that would have passed the limit, once an allocation has been refused."""
         self.defers_to_subclasses = False
@@ -139,7 +141,7 @@ class Tracker(compat.DispatchMode):
             if known is not None and not self._paused:
                 if known.allocation is not None:
                     self.free(known.allocation)
-                known.allocation = self.allocate(size, category=WEIGHTS)
+                known.allocation = self.allocate(size)
             return storage
 
         with mock.patch.object(torch.UntypedStorage, "resize_", resized):
@@ -157,6 +159,11 @@ class Tracker(compat.DispatchMode):
             self.live_bytes -= self.trace.events.pop().size
             known.allocation = None
 
+    def allocation_of(self, tensor: torch.Tensor) -> Allocation | None:
+        """Return the entry of a tensor's storage in the trace, if it is counted."""
+        known = self._storages.get(compat.storage_id(tensor)) if self.holds(tensor) else None
+        return known.allocation if known is not None else None
+
     def label(self, tensor: torch.Tensor, category: str) -> None:
         """Set the category of a tensor's storage, if it is tracked."""
         tensor = compat.local_part(tensor)
@@ -167,15 +174,16 @@ class Tracker(compat.DispatchMode):
                 known.allocation.category = category
 
     def label_live(self, category: str) -> None:
-        """Set the category of every storage that is allocated now."""
+        """Set the category of every storage that is allocated now, except for buckets."""
         for known in list(self._storages.values()):
-            if known.allocation is not None:
+            if known.allocation is not None and known.allocation.category not in TRANSFERS:
                 known.allocation.category = category
 
     def allocate(self, size: int, kind: int = TENSOR, category: str | None = None) -> Allocation:
         """Add an allocation to the trace, in the current phase and module, and return it."""
         phase, usual, module = self.attribution.now()
-        allocation = Allocation(size, phase, category or usual, module, kind)
+        allocation = Allocation(size, phase, category or usual, module, kind, self.stream)
+        allocation.card = self.card
         self.trace.events.append(allocation)
         self.live_bytes += size
         return allocation

@@ -15,7 +15,7 @@ import psutil
 
 from .._core.device import Target
 from .._core.units import format_size
-from .findings import listed, read_findings
+from .findings import listed, read_findings, take_waits
 from .machine import VirtualMachine
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -88,7 +88,8 @@ def _summary(machine: VirtualMachine, target: Target) -> list[str]:
         + ("; it refused an allocation for lack of memory" if index in findings.full else "")
         for index, peak in enumerate(machine.peaks())
     ]
-    lines += findings.notes()
+    lines += [*findings.notes(), *findings.stuck]
+    lines += [f"{wait} when it was ended" for wait in take_waits(machine.folder)]
     if findings.assumed:
         lines.append(f"values that are not real were read at {listed(findings.assumed)}")
     if findings.timed:

@@ -13,7 +13,7 @@ from .._core.device import Device
 from .._core.result import VIRTUAL
 from .._models.context import BuildContext
 from .._models.weightless import loading_no_weights
-from .._simulator.cluster import replicate_alone
+from .._simulator.parallel.ranks import replicate_alone
 from .._tracing.operators import Layout, info_of, predicted_layout, tensors_in
 from .values import MAX_FLOAT_BYTES
 
@@ -35,11 +35,6 @@ class VirtualBuildContext(BuildContext):
     def outline(self) -> Iterator[None]:
         with _UnwrittenWeights():
             yield
-
-    def sharding(
-        self, model: nn.Module, unit_bytes: int
-    ) -> contextlib.AbstractContextManager[object]:
-        return _UnwrittenWeights()
 
     def replicate(self, model: nn.Module) -> nn.Module:
         return replicate_alone(model)

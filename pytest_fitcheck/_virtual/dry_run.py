@@ -17,11 +17,12 @@ from .. import _torch_compat as compat
 from .._allocator.runtime import NCCL_NOTE
 from .._core.device import VIRTUAL_GPU_VARIABLE, Device
 from .._core.result import Outcome, Result
-from .._core.workload import Workload
+from .._core.workload import Workload, has_ranks
 from .._dryrun.counters import Counters, OtherUsers
 from .._dryrun.real import run_with_counters
 from .._models.flash import flash_attention_by
-from .._simulator.cluster import fake_group
+from .._models.parallel.layer_map import mapped_cards
+from .._simulator.parallel.ranks import fake_group
 from .._tracing.guesses import VALUE_ERRORS, assumption_note, undecided
 from . import kernels, runtime, values
 from .context import VirtualBuildContext
@@ -57,7 +58,11 @@ def simulate(
     if result.memory is None:
         alike = all(run.result == result for run in runs)  # else a guess may be to blame
         return result if alike else dataclasses.replace(result, outcome=Outcome.UNKNOWN)
-    notes = [*result.notes, *costlier.findings.notes(), *([NCCL_NOTE] if workload.parallel else [])]
+    notes = [
+        *result.notes,
+        *costlier.findings.notes(),
+        *([NCCL_NOTE] if has_ranks(workload) else []),
+    ]
     notes.append(CONTEXT_NOTE)
     notes += [assumption_note(places)] if places else []
     result = dataclasses.replace(result, notes=tuple(notes))
@@ -71,7 +76,8 @@ def is_spent(device: Device) -> bool:
     """Return whether a dry run left something on the card that would change the next one."""
     try:
         torch.cuda.synchronize()
-        return Counters(torch.cuda, device, None).clear() > 0
+        cards = range(torch.cuda.device_count())
+        return Counters(torch.cuda, device, None, cards=cards).clear() > 0
     except RuntimeError:  # an assert has broken the context
         return True
 
@@ -80,12 +86,15 @@ def _run_to_the_end(
     workload: Workload, device: Device, capacity: int | None, others: OtherUsers, *, generous: bool
 ) -> _Run:
     """Run, and after an overflow run again on a card that refuses nothing, to learn the need."""
-    capped = _run(workload, Counters(torch.cuda, device, capacity, others), generous=generous)
+    cards = mapped_cards(workload)
+    capped = _run(
+        workload, Counters(torch.cuda, device, capacity, others, cards), generous=generous
+    )
     if capped.result.outcome is not Outcome.OOM or capped.result.memory is None:
         return capped
     runtime.ignore_capacity(True)
     try:
-        whole = _run(workload, Counters(torch.cuda, device, None), generous=generous)
+        whole = _run(workload, Counters(torch.cuda, device, None, cards=cards), generous=generous)
     finally:
         runtime.ignore_capacity(False)
     if whole.result.memory is None:

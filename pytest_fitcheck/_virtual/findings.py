@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
+
+from .._allocator.runtime import NCCL_NOTE
 
 _MAX_NAMED = 3
 # benchmarks/scripts.py gives these figures.
@@ -28,10 +31,16 @@ class Findings:
     """The cards that refused an allocation."""
     unwritten: tuple[str, ...] = ()
     """What a body had on the host without its values."""
+    has_nccl: bool = False
+    failed: tuple[str, ...] = ()
+    """The errors that ended processes which a body started, earliest first."""
+    stuck: tuple[str, ...] = ()
+    """The collectives that could not end, each with its cause."""
 
     def notes(self) -> list[str]:
         """Return a sentence on what is lacking, and one on each kind of memory left out."""
         notes = [f"the virtual GPU lacks {listed(self.lacking)}"] if self.lacking else []
+        notes += [NCCL_NOTE] if self.has_nccl else []
         notes += [f"the dry run had no values for {what}" for what in self.unwritten]
         return notes + [f"the virtual GPU leaves out {memory}" for memory in self.uncounted]
 
@@ -44,10 +53,27 @@ def read_findings(folder: Path, start: int = 0) -> Findings:
     def texts(wanted: str) -> tuple[str, ...]:
         return tuple(text for kind, _, text in entries if kind == wanted)
 
-    timed, full = bool(texts("timed")), tuple(map(int, texts("full")))
     return Findings(
-        texts("lacks"), texts("uncounted"), texts("assumed"), timed, full, texts("unwritten")
+        lacking=texts("lacks"),
+        uncounted=texts("uncounted"),
+        assumed=texts("assumed"),
+        timed=bool(texts("timed")),
+        full=tuple(map(int, texts("full"))),
+        unwritten=texts("unwritten"),
+        has_nccl=bool(texts("nccl")),
+        failed=texts("failed"),
+        stuck=texts("stuck"),
     )
+
+
+def take_waits(folder: Path) -> tuple[str, ...]:
+    """Return, and forget, which ranks have been waiting long for which, or were when killed."""
+    waits = []
+    for path in folder.glob("waiting-*"):
+        with contextlib.suppress(OSError):  # the wait has just ended
+            waits.append(path.read_text(encoding="ascii"))
+            path.unlink()
+    return tuple(sorted(waits))
 
 
 def listed(names: tuple[str, ...]) -> str:

@@ -53,6 +53,7 @@ def install() -> None:
     allocate = getattr(owner, name)
     setattr(owner, name, lambda *args: _unwritten(allocate(*args)))
     compat.hide_from_dynamo(getattr(owner, name))
+    compat.on_group_timeout(runtime.allow_waiting)
 
 
 def _wrap_kernels(operators: list[compat.Operator]) -> None:
@@ -146,10 +147,16 @@ class _Follower:
 
     def _resize(self, keys: object, args: _Arguments, kwargs: _Keywords) -> object:
         (tensor,) = tensors_in(args[:1])
-        start, size = tensor.data_ptr(), values.span(tensor)
+        start, size, state = tensor.data_ptr(), values.span(tensor), values.state_of(tensor)
         result = self._kernel(keys, *args, **kwargs)
-        if tensor.data_ptr() != start and values.span(tensor) > size:
-            runtime.mark(tensor.data_ptr() + size, values.span(tensor) - size, UNKNOWN)
+        if tensor.data_ptr() != start and (added := values.span(tensor) - size) > 0:
+            # Any bytes will do after real ones. all_gather_object pads its pickles this way.
+            pads = size and state >= ASSUMED and not thread.flags.in_operator
+            if pads and values.is_small(tensor):
+                ctypes.memset(tensor.data_ptr() + size, 0, added)
+                runtime.mark(tensor.data_ptr() + size, added, state)
+            else:
+                runtime.mark(tensor.data_ptr() + size, added, UNKNOWN)
         return result
 
     def _read(self, keys: object, args: _Arguments, kwargs: _Keywords) -> object:

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from .._allocator.runtime import NCCL_BYTES
 from .._core.device import VIRTUAL_GPU_VARIABLE, Device
 from .._core.errors import Unsupported
 from .._hardware.chips import chip_of
@@ -20,7 +21,7 @@ from .build import LIBRARY, built_folder
 
 MAX_CARDS = 1024
 # The layout of Machine in native/virtual_gpu.h.
-_DESCRIPTION = struct.Struct("=96s9Q")
+_DESCRIPTION = struct.Struct("=96s10Q")
 _PEAKS_OFFSET = _DESCRIPTION.size + 16 + 4096 * 16
 
 
@@ -71,6 +72,7 @@ class VirtualMachine:
             chip.threads_per_multiprocessor,
             zlib.crc32(repr(card).encode()),  # for UUIDs, by which a hardware profile is cached
             integrated,  # its memory is the system's RAM, as on a GB10
+            NCCL_BYTES,
         )
         (self.folder / "cards").write_bytes(description.ljust(_PEAKS_OFFSET + 16 * count, b"\0"))
         (self.folder / "findings").touch()

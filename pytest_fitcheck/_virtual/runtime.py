@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Callable
-from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 
 # What some bytes of device memory hold, as in native/virtual_gpu.h.
 UNKNOWN = 0
@@ -43,6 +43,7 @@ lift_limit = _bind("lift_limit", None, c_int)
 restart_peaks = _bind("restart_peaks", None)
 clear_host = _bind("clear_host", None, c_void_p, c_size_t)
 report = _bind("report", None, c_char_p, c_char_p)
+allow_waiting = _bind("allow_waiting", None, c_double)
 forget_findings = _bind("forget_findings", None)
 _flags_address = _bind("thread", c_void_p)
 

@@ -10,6 +10,7 @@ import psutil
 import torch
 from torch import nn
 
+from .._core.backends import CARD_TYPES
 from .._core.errors import InvalidInput
 
 
@@ -43,7 +44,7 @@ class Event:
         device = self.tensors[0].device if self.tensors else torch.device("cpu")
         if device.type == "mps":
             return torch.mps.current_allocated_memory()
-        if device.type in ("cuda", "xpu"):
+        if device.type in CARD_TYPES:
             return int(getattr(torch, device.type).memory_allocated(device))
         return psutil.Process().memory_info().rss
 

@@ -16,7 +16,7 @@ from .._core.device import Accelerators, Target
 from .._core.errors import Undecidable
 from .._core.result import Outcome, Result
 from .._core.units import MIB
-from .._core.workload import Workload, training
+from .._core.workload import Workload, has_ranks, training
 from .._hardware import host
 from .._hardware.profile import Fingerprint
 from .._user_code.dependencies import CURRENT_TEST, VARIABLE, Dependencies, state_of, unchanged
@@ -85,14 +85,16 @@ class Prober:
         self._results: dict[str, tuple[Result, Dependencies]] = {}
         self._session = os.urandom(8).hex()
 
-    def simulate(self, workload: Workload, target: Target, *, defers: bool = False) -> Result:
-        """Dry-run on ``meta``. With ``defers``, stop where a card would run different code."""
-        question = protocol.Simulate(_subject(workload, target), defers)
+    def simulate(
+        self, workload: Workload, target: Target, *, defers: bool = False, skewed: bool = False
+    ) -> Result:
+        """Dry-run on ``meta``. ``protocol.Simulate`` explains the options."""
+        question = protocol.Simulate(_subject(workload, target), defers, skewed)
         return self._result(question, workload, target)
 
     def run_virtually(self, workload: Workload, target: Target) -> Result:
         """Dry-run on as many virtual cards as the mark asks for. One rank stands for them all."""
-        cards = 1 if workload.parallel else workload.gpus or 1
+        cards = 1 if has_ranks(workload) else workload.gpus or 1
         question = protocol.RunVirtually(_subject(workload, target), cards)
         return self._result(question, workload, target, lambda: Conditions(question.subject.device))
 

@@ -41,6 +41,8 @@ class Simulate(_Question, frozen=True):
 
     defers: bool
     """Stop where a card would run different code, since a better engine can take it."""
+    skewed: bool = False
+    """Under expert parallelism, send as many tokens to one rank as can go there."""
 
 
 class RunVirtually(_Question, frozen=True):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from .._core.backends import BACKENDS
 from .._core.files import write_atomically
 from .._core.result import Outcome
 from .protocol import Answer, Ask, decode, encode, unanswered
@@ -68,9 +69,13 @@ def _rank(answer: Callable[[Ask], Answer], request: Ask, count: int, folder: str
     """Join the process group, do the dry run, and write the answer to a file in ``folder``."""
     import torch.distributed as dist
 
+    from .._hardware.devices import module_of
+
     rank = int(os.environ["LOCAL_RANK"])
     device = dataclasses.replace(request.conditions.device, index=rank)
-    backend = {"cpu": "gloo", "xpu": "xccl"}.get(device.kind, "nccl")
+    backend = BACKENDS[device.kind].collectives if device.kind in BACKENDS else "gloo"
+    if device.kind in BACKENDS:
+        module_of(device.kind).set_device(rank)  # its package also registers its collectives
     store = Path(folder, "ranks").as_uri()
     dist.init_process_group(backend, init_method=store, rank=rank, world_size=count)
     reply = answer(replace(request, conditions=replace(request.conditions, device=device)))

@@ -16,7 +16,7 @@ from .._allocator.runtime import with_collectives
 from .._core.errors import Undecidable, one_line
 from .._core.fields import BITSANDBYTES_OPTIMIZERS, QUANTIZED
 from .._core.result import DEVICE, META, VIRTUAL, Result
-from .._core.workload import Workload
+from .._core.workload import Workload, has_ranks
 from .._user_code.sources import Sources
 from .._user_code.torch_settings import apply_settings, settings_kept
 from . import protocol
@@ -51,8 +51,8 @@ def _reply(request: protocol.Request, sources: Sources) -> Inspected | Imported 
     if isinstance(request, protocol.ImportLibraries):
         _import_libraries(request.workload.without_code())
         return Imported()
-    sharded = request.question.subject.workload.without_code().parallel
-    if sharded and engine_of(request.question) == DEVICE:
+    on_ranks = has_ranks(request.question.subject.workload.without_code())
+    if on_ranks and engine_of(request.question) == DEVICE:
         from .ranks import run_on_ranks
 
         return run_on_ranks(_answer_on_rank, request)
@@ -120,7 +120,7 @@ def _dry_run(request: Ask, workload: Workload) -> Result:
 
     question, conditions = request.question, request.conditions
     subject, device, capacity = question.subject, conditions.device, question.subject.capacity
-    if workload.parallel:
+    if has_ranks(workload):
         device = with_collectives(device)
     match question:
         case protocol.Measure() | protocol.RunVirtually():
@@ -130,9 +130,11 @@ def _dry_run(request: Ask, workload: Workload) -> Result:
             from .._virtual import dry_run
 
             return dry_run.simulate(workload, device, capacity, others)
-        case protocol.Simulate(defers=defers):
+        case protocol.Simulate(defers=defers, skewed=skewed):
             identity = repr([request.trace_scope, subject.workload, subject.torch_settings])
-            return simulated.simulate(workload, device, capacity, identity, defers=defers)
+            return simulated.simulate(
+                workload, device, capacity, identity, defers=defers, skewed=skewed
+            )
         case protocol.PredictBatch(budget=budget):
             return simulated.predict_batch(workload, device, capacity or budget, budget)
         case protocol.CheckSafety():

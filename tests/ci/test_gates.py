@@ -88,7 +88,7 @@ def test_require(run, fake_card, xdist):
 
 def test_require_never_trusts_the_cached_profile(run, monkeypatch):
     asked = []
-    monkeypatch.setattr("pytest_fitcheck._hardware.profile._torch_build", lambda: "cuda = '12'")
+    monkeypatch.setattr("pytest_fitcheck._hardware.profile._may_find_a_card", lambda build: True)
     answer = Inspected(Accelerators())
     monkeypatch.setattr(
         "pytest_fitcheck._worker.client.Worker.ask", lambda *a, **k: asked.append(a) or answer

@@ -58,6 +58,7 @@ def assert_is_rows(found, file_format):
         "quality": 0.5,
         "estimated": True,
         "token_source": "estimate: 4 bytes per token, 4 more per message",
+        "notes": [],
     }
 
 
@@ -232,7 +233,7 @@ def test_text_field(profile):
         ("a.txt", "é\n".encode() + "é\n".encode("cp1252"), "line 2: .*save the file as UTF-8"),
         ("a.txt", "Привет".encode("cp1251"), "line 1: .*save the file as UTF-8"),
         ("a.txt", "a long first line\nb\0\n", "line 2: there is a NUL"),
-        ("a.jsonl.gz", b"\x1f\x8b\x08", "unpack it"),
+        ("a.jsonl.gz", b"\x1f\x8b\x08", "damaged or cut short"),
         ("a.csv", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.xml", "<a/>", "no known type"),
     ],

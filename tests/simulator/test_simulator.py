@@ -82,9 +82,9 @@ def test_a_prequantized_checkpoint_is_right_or_unknown(tmp_path):
     on_the_fly = simulate(stored("b", {}).replace(precision="nf4", compute_dtype="fp32"))
     assert result.defaults["precision"] == "nf4"
     assert result.memory.breakdown["weights"] <= on_the_fly.memory.breakdown["weights"]
-    other = simulate(stored("c", {"quantization_config": {"quant_method": "awq", "bits": 4}}))
+    other = simulate(stored("c", {"quantization_config": {"quant_method": "hqq", "bits": 4}}))
     assert other.outcome == "unknown"
-    assert "awq" in other.message
+    assert "hqq" in other.message
 
 
 def pretrained_8bit():
@@ -118,7 +118,7 @@ def test_a_loop_of_one_operator_stops_at_the_cap(monkeypatch, device, repeats, o
         for _ in range(repeats):
             torch.ones(8, device=device)
 
-    monkeypatch.setattr(tracer, "_MAX_EVENTS", 2000)
+    monkeypatch.setattr(tracer, "MAX_EVENTS", 2000)
     workload = Workload(lambda: torch.nn.Linear(8, 8), step=step)
     result = simulate(workload, "t4" if device == "cuda" else "cpu")
     assert result.outcome == outcome, result.message

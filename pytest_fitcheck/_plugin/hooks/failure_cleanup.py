@@ -12,6 +12,7 @@ from types import FrameType
 
 import pytest
 
+from ..._core.backends import started_modules
 from ..._core.error_kinds import ErrorKind, causes, classify_error
 from ..._core.errors import one_line
 from ..._core.result import metered_source, origin
@@ -77,14 +78,13 @@ class FailureCleanupHooks:
 
 
 def _sticky_error() -> str | None:
-    """Return the error that has broken the CUDA context, if any.
+    """Return the error that has broken a card's context, if any.
 
     Kernels run asynchronously, so even a test that passed may have caused one.
     """
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
     try:
-        if cuda is not None and cuda.is_initialized():
-            cuda.synchronize()
+        for backend in started_modules():
+            backend.synchronize()
     except Exception as error:
         if classify_error(error) is ErrorKind.DEVICE_ASSERT:
             return one_line(error, 120)

@@ -9,6 +9,7 @@ import pytest
 
 from ..._allocator.runtime import runtime_for
 from ..._ci.gates import describe_growth, misdeclared
+from ..._core.backends import BACKENDS
 from ..._core.records import PeakRecord
 from ..._core.result import metered_source
 from ..._core.units import MIB
@@ -40,7 +41,7 @@ class MeteringHooks:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         """Start the meter. On a CPU that takes compiled code, so it is done only with a reason."""
         decision = item.stash.get(DECISION, None)
-        counted = self._machine.hardware.kind in ("cuda", "rocm", "xpu")
+        counted = self._machine.hardware.kind in BACKENDS
         self._metered = counted or (
             self._settings.cpu_metering and bool(decision or self._wants_peak(item))
         )

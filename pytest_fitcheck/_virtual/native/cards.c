@@ -146,7 +146,7 @@ static Holder *claim_row(int card) {
     struct flock lock = byte_lock(1 + index, F_WRLCK);
     if (is_held(row) || fcntl(file, F_SETLK, &lock)) continue;
     if (index >= shared->holders_in_use) shared->holders_in_use = index + 1;
-    *row = (Holder){getpid(), card, shared->context_bytes};
+    *row = (Holder){getpid(), card, false, shared->context_bytes};
     return row;
   }
   return NULL;
@@ -156,6 +156,7 @@ static void raise_peaks(int card) {
   static Holder holders[MAX_HOLDERS];  // the table's lock guards it
   unsigned count = 0;
   uint64_t used = sum_usage(card, holders, &count), bare = used - count * shared->context_bytes;
+  for (unsigned i = 0; i < count; i++) bare -= holders[i].has_nccl * shared->nccl_bytes;
   if (used > shared->peaks[card].total) shared->peaks[card].total = used;
   if (bare > shared->peaks[card].without_contexts) shared->peaks[card].without_contexts = bare;
 }
@@ -166,7 +167,7 @@ void fitcheck_restart_peaks(void) {
   machine();
   lock_table();
   for (int device = 0; device < visible_cards; device++) {
-    if (!own[device] || own[device]->bytes != shared->context_bytes) continue;
+    if (!own[device] || own[device]->bytes != shared->context_bytes + own[device]->has_nccl * shared->nccl_bytes) continue;
     struct flock lock = byte_lock(1 + own[device] - shared->holders, F_UNLCK);
     fcntl(file, F_SETLK, &lock);
     own[device] = NULL;
@@ -180,7 +181,7 @@ void fitcheck_restart_peaks(void) {
 void fitcheck_lift_limit(int on) { machine()->unlimited = on; }
 
 // Returns whether the card had room. A process's first request pays for its context too.
-bool take_memory(int device, uint64_t bytes) {
+static bool take(int device, uint64_t bytes, bool for_nccl) {
   int card = card_of(device);
   lock_table();
   uint64_t used = sum_usage(card, NULL, NULL) + (own[device] ? 0 : shared->context_bytes);
@@ -189,12 +190,22 @@ bool take_memory(int device, uint64_t bytes) {
   if (fits && !own[device]) fits = (own[device] = claim_row(card));
   if (fits) {
     own[device]->bytes += bytes;
+    own[device]->has_nccl |= for_nccl;
     raise_peaks(card);
   }
   unlock_table();
   char index[16];
   if (!fits) snprintf(index, sizeof index, "%d", card), report("full", index);
   return fits;
+}
+
+bool take_memory(int device, uint64_t bytes) { return take(device, bytes, false); }
+
+// A process pays the allowance for NCCL's buffers once on each card, as part of its context.
+bool take_nccl_memory(int device) {
+  if (card_of(device) < 0) return false;
+  report("nccl", "");
+  return (own[device] && own[device]->has_nccl) || take(device, shared->nccl_bytes, true);
 }
 
 void return_memory(int device, uint64_t bytes) {

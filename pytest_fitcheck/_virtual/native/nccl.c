@@ -1,68 +1,176 @@
-// Communicators that move nothing between ranks. What a rank would receive is unknown.
+// NCCL's communicators and collectives. Small tensors with real values give real results.
+//
+// A call first posts what its rank sends, and then waits on the host for what it receives. Within
+// ncclGroupStart and ncclGroupEnd, the waiting is left to the end.
 #include "virtual_gpu.h"
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 
-typedef struct { int ranks, rank; } Communicator;
-typedef struct { char bytes[128]; } UniqueId;
+enum { SYSTEM_ERROR = 2, INVALID_ARGUMENT = 4, REMOTE_ERROR = 6 };  // ncclResult_t
+enum { COPY = -1, EVERY_RANK = -1, MAX_FACTORS = 64 };
+
+typedef struct { uint64_t sent, received; } Counts;
+typedef struct { int world_rank; Counts collective, direct; } Peer;
+typedef struct { uint64_t id, splits; int ranks, rank; Peer peers[]; } Communicator;
+typedef struct { uint64_t id; char rest[120]; } UniqueId;
+typedef struct { Communicator *group; const char *call; int from, type, operation; char *to; size_t bytes; double factor; } Receive;
+
+static __thread struct { Receive *items; size_t count; int depth; } pending;
+static __thread double factors[MAX_FACTORS];
+static __thread unsigned factors_made;
+static char last_failure[MAX_FAILURE];
+static const char DIRECT[] = "ncclRecv";
 
 int ncclGetVersion(int *version) { return *version = FITCHECK_NCCL_VERSION, 0; }
-int ncclGetUniqueId(UniqueId *id) { return memset(id, 0, sizeof *id), 0; }
-const char *ncclGetErrorString(int error) { return cudaGetErrorString(error ? cudaErrorNotSupported : 0); }
-const char *ncclGetLastError(void) { return ""; }
+const char *ncclGetLastError(void) { return last_failure; }
+const char *ncclGetErrorString(int error) { return error == REMOTE_ERROR ? last_failure : cudaGetErrorString(error ? cudaErrorNotSupported : 0); }
 
-int ncclCommInitRankScalable(Communicator **made, int ranks, int rank) {
-  report("uncounted", "NCCL's buffers");
-  if (!(*made = malloc(sizeof **made))) abort();
-  **made = (Communicator){ranks, rank};
+int ncclGetUniqueId(UniqueId *id) {
+  memset(id, 0, sizeof *id);
+  return getrandom(&id->id, sizeof id->id, 0) < 0 ? SYSTEM_ERROR : 0;
+}
+
+static int join(Communicator **made, uint64_t id, int ranks, int rank, int device) {
+  if (rank < 0 || rank >= ranks) return INVALID_ARGUMENT;
+  if (ranks > 1 && !take_nccl_memory(device)) return snprintf(last_failure, MAX_FAILURE, "Cuda failure 2 'out of memory'"), 1;
+  if (!(*made = calloc(1, sizeof **made + ranks * sizeof(Peer)))) abort();
+  **made = (Communicator){id, 0, ranks, rank};
+  for (int other = 0; other < ranks; other++) (*made)->peers[other].world_rank = other;
+  announce_rank(id, rank);
   return 0;
 }
 
-int ncclCommInitRank(Communicator **made, int ranks, UniqueId id, int rank) { return ncclCommInitRankScalable(made, ranks, rank); }
+int ncclCommInitRank(Communicator **made, int ranks, UniqueId id, int rank) { return join(made, id.id, ranks, rank, current_device); }
 ALIAS(ncclCommInitRankConfig, ncclCommInitRank);
 
-int ncclCommInitAll(Communicator **made, int ranks) {
-  for (int rank = 0; rank < ranks; rank++) ncclCommInitRankScalable(made + rank, ranks, rank);
-  return 0;
+int ncclCommInitRankScalable(Communicator **made, int ranks, int rank, int count, UniqueId *ids) {
+  return ncclCommInitRank(made, ranks, ids[0], rank);
 }
 
-// torch gives each member its new rank as the key. The group's size would take a meeting of the
-// ranks, so the parent's stands in: too much of a result is then unknown, never too little.
-int ncclCommSplit(Communicator *parent, int colour, int key, Communicator **made) {
-  if (colour < 0) return *made = NULL, 0;
-  return ncclCommInitRankScalable(made, parent->ranks, key);
+int ncclCommInitAll(Communicator **made, int ranks, const int *devices) {
+  UniqueId id;
+  int error = ncclGetUniqueId(&id);
+  for (int rank = 0; rank < ranks && !error; rank++) error = join(made + rank, id.id, ranks, rank, devices ? devices[rank] : rank);
+  return error;
 }
 
 int ncclCommCount(Communicator *group, int *ranks) { return *ranks = group->ranks, 0; }
 int ncclCommUserRank(Communicator *group, int *rank) { return *rank = group->rank, 0; }
 int ncclCommGetAsyncError(Communicator *group, int *error) { return *error = 0, 0; }
 int ncclCommRegister(Communicator *group, void *buffer, size_t bytes, void **handle) { return new_handle(handle); }
-int ncclRedOpCreatePreMulSum(int *operation) { return *operation = 0, 0; }
 DOES_NOTHING(ncclCommDestroy) DOES_NOTHING(ncclCommAbort) DOES_NOTHING(ncclCommFinalize) DOES_NOTHING(ncclCommDeregister)
-DOES_NOTHING(ncclGroupStart) DOES_NOTHING(ncclGroupEnd) DOES_NOTHING(ncclRedOpDestroy) DOES_NOTHING(ncclSend)
+DOES_NOTHING(ncclRedOpDestroy)
 
-static size_t bytes_of(size_t count, unsigned type) {  // by ncclDataType_t
-  static const char sizes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
-  return count * (type < sizeof sizes ? sizes[type] : 1);
+// FSDP divides its gradients with such a sum. An operation past AVERAGE stands for its factor.
+int ncclRedOpCreatePreMulSum(int *operation, void *factor, int type) {
+  unsigned slot = factors_made++ % MAX_FACTORS;
+  factors[slot] = read_number(factor, type);
+  return *operation = AVERAGE + 1 + slot, 0;
 }
 
-static int receive(const void *own, void *result, size_t bytes, bool needs_others) {
-  if (!needs_others) return cudaMemcpy(result, own, bytes) != 0;
-  fitcheck_mark(result, bytes, UNKNOWN);
-  return ready() != 0;
+// Sends and receives between two ranks are numbered apart from the collectives.
+static Route route(Communicator *group, const char *call, int from, int to, bool sending) {
+  Peer *peer = group->peers + (sending ? to : from);
+  Counts *counts = call == DIRECT ? &peer->direct : &peer->collective;
+  uint64_t number = 2 * (sending ? counts->sent++ : counts->received++) + (call == DIRECT);
+  return (Route){group->id, number, from, to, group->peers[from].world_rank, group->peers[to].world_rank};
 }
+
+// Sends the same bytes to one rank or to every rank, or with a `stride` the next part to each.
+static int post(Communicator *group, const char *call, int to, const char *start, size_t bytes, size_t stride) {
+  if (to >= group->ranks) return INVALID_ARGUMENT;
+  for (int rank = to < 0 ? 0 : to; rank < (to < 0 ? group->ranks : to + 1); rank++)
+    if (!post_message(route(group, call, group->rank, rank, true), call, start + rank * stride, bytes)) return SYSTEM_ERROR;
+  return 0;
+}
+
+static Message *take(Communicator *group, const char *call, int from) {
+  char failure[MAX_FAILURE];
+  Message *message = take_message(route(group, call, from, group->rank, false), call, failure);
+  if (!message) report("stuck", strcpy(last_failure, failure));
+  return message;
+}
+
+static int state_of(Message *message, size_t bytes) { return message->bytes == bytes ? message->state : UNKNOWN; }
+
+static int complete(Receive wanted) {
+  int first = wanted.from < 0 ? 0 : wanted.from, count = wanted.from < 0 ? wanted.group->ranks : 1, got = 0, state = REAL;
+  Message *parts[count];
+  while (got < count && (parts[got] = take(wanted.group, wanted.call, first + got))) got++;
+  for (int i = 0; i < got; i++) {
+    int own = state_of(parts[i], wanted.bytes);
+    if (own < state) state = own;
+    if (wanted.operation != COPY) continue;
+    if (own) memcpy(wanted.to + i * wanted.bytes, parts[i]->content, wanted.bytes);
+    fitcheck_mark(wanted.to + i * wanted.bytes, wanted.bytes, own);
+  }
+  if (wanted.operation != COPY) {
+    bool computed = state && got == count && reduce(wanted.to, wanted.bytes, wanted.type, wanted.operation, wanted.factor, parts, count);
+    fitcheck_mark(wanted.to, wanted.bytes, computed ? state : UNKNOWN);
+  }
+  for (int i = 0; i < got; i++) free(parts[i]);
+  return got < count ? REMOTE_ERROR : ready() != 0;
+}
+
+static int receive(Communicator *group, const char *call, int from, void *to, size_t bytes, int type, int operation) {
+  double factor = operation > AVERAGE ? factors[(operation - AVERAGE - 1) % MAX_FACTORS] : 1;
+  Receive wanted = {group, call, from, type, operation, to, bytes, factor};
+  if (from >= group->ranks) return INVALID_ARGUMENT;
+  if (!pending.depth) return complete(wanted);
+  if (!(pending.items = realloc(pending.items, (pending.count + 1) * sizeof wanted))) abort();
+  return pending.items[pending.count++] = wanted, 0;
+}
+
+int ncclGroupStart(void) { return pending.depth++, 0; }
+
+int ncclGroupEnd(void) {
+  int error = 0;
+  if (!pending.depth || --pending.depth) return 0;
+  for (size_t i = 0; i < pending.count && !error; i++) error = complete(pending.items[i]);
+  return pending.count = 0, error;
+}
+
+int ncclCommSplit(Communicator *parent, int colour, int key, Communicator **made) {
+  int wishes[parent->ranks][2], own[2] = {colour, key}, members[parent->ranks], count = 0, rank = 0;
+  int error = post(parent, __func__, EVERY_RANK, (char *)own, sizeof own, 0);
+  uint64_t id = hashed(hashed(~parent->id, parent->splits++), colour);
+  for (int other = 0; other < parent->ranks && !error; other++) {
+    Message *message = take(parent, __func__, other);
+    if (!message) return REMOTE_ERROR;
+    memcpy(wishes[other], message->content, sizeof own);
+    free(message);
+    if (wishes[other][0] != colour) continue;
+    int at = count++;  // in the order of the keys, and then of the ranks
+    for (; at && wishes[members[at - 1]][1] > wishes[other][1]; at--) members[at] = members[at - 1];
+    members[at] = other;
+  }
+  if (error || colour < 0) return *made = NULL, error;
+  while (members[rank] != parent->rank) rank++;
+  error = join(made, id, count, rank, current_device);
+  for (int i = 0; i < count && !error; i++) (*made)->peers[i].world_rank = parent->peers[members[i]].world_rank;
+  return error;
+}
+
+#define BYTES (count * type_bytes(type))
 
 int ncclAllReduce(void *own, void *result, size_t count, int type, int operation, Communicator *group) {
-  return receive(own, result, bytes_of(count, type), group->ranks > 1);
+  return post(group, __func__, EVERY_RANK, own, BYTES, 0) ?: receive(group, __func__, EVERY_RANK, result, BYTES, type, operation);
 }
-ALIAS(ncclReduceScatter, ncclAllReduce);
+
+int ncclReduceScatter(void *own, void *result, size_t count, int type, int operation, Communicator *group) {
+  return post(group, __func__, EVERY_RANK, own, BYTES, BYTES) ?: receive(group, __func__, EVERY_RANK, result, BYTES, type, operation);
+}
 
 int ncclReduce(void *own, void *result, size_t count, int type, int operation, int root, Communicator *group) {
-  return group->rank == root ? ncclAllReduce(own, result, count, type, operation, group) : 0;
+  int error = post(group, __func__, root, own, BYTES, 0);
+  return error || group->rank != root ? error : receive(group, __func__, EVERY_RANK, result, BYTES, type, operation);
 }
 
 int ncclBroadcast(void *own, void *result, size_t count, int type, int root, Communicator *group) {
-  return receive(own, result, bytes_of(count, type), group->rank != root);
+  int error = group->rank == root ? post(group, __func__, EVERY_RANK, own, BYTES, 0) : 0;
+  return error ?: receive(group, __func__, root, result, BYTES, type, COPY);
 }
 
 int ncclBcast(void *buffer, size_t count, int type, int root, Communicator *group) {
@@ -70,12 +178,22 @@ int ncclBcast(void *buffer, size_t count, int type, int root, Communicator *grou
 }
 
 int ncclAllGather(void *own, void *result, size_t count, int type, Communicator *group) {
-  return receive(own, result, bytes_of(count, type) * group->ranks, group->ranks > 1);
+  return post(group, __func__, EVERY_RANK, own, BYTES, 0) ?: receive(group, __func__, EVERY_RANK, result, BYTES, type, COPY);
 }
-ALIAS(ncclAlltoAll, ncclAllGather);
+
+int ncclAlltoAll(void *own, void *result, size_t count, int type, Communicator *group) {
+  return post(group, __func__, EVERY_RANK, own, BYTES, BYTES) ?: receive(group, __func__, EVERY_RANK, result, BYTES, type, COPY);
+}
 
 int ncclGather(void *own, void *result, size_t count, int type, int root, Communicator *group) {
-  return group->rank == root ? ncclAllGather(own, result, count, type, group) : 0;
+  int error = post(group, __func__, root, own, BYTES, 0);
+  return error || group->rank != root ? error : receive(group, __func__, EVERY_RANK, result, BYTES, type, COPY);
 }
 
-int ncclRecv(void *result, size_t count, int type) { return receive(NULL, result, bytes_of(count, type), true); }
+int ncclScatter(void *own, void *result, size_t count, int type, int root, Communicator *group) {
+  int error = group->rank == root ? post(group, __func__, EVERY_RANK, own, BYTES, BYTES) : 0;
+  return error ?: receive(group, __func__, root, result, BYTES, type, COPY);
+}
+
+int ncclSend(void *own, size_t count, int type, int to, Communicator *group) { return post(group, DIRECT, to, own, BYTES, 0); }
+int ncclRecv(void *result, size_t count, int type, int from, Communicator *group) { return receive(group, DIRECT, from, result, BYTES, type, COPY); }

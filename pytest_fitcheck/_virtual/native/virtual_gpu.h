@@ -14,10 +14,10 @@
 
 // cards.c: the cards, and what each process holds on them.
 enum { MAX_HOLDERS = 4096, MAX_VISIBLE = 1024 };
-typedef struct { int32_t pid, card; uint64_t bytes; } Holder;
+typedef struct { int32_t pid; int16_t card, has_nccl; uint64_t bytes; } Holder;
 typedef struct {  // machine.py writes the first two lines, and reads the peaks
   char name[96];
-  uint64_t total_bytes, context_bytes, bandwidth, count, capability, multiprocessors, threads, serial, integrated;
+  uint64_t total_bytes, context_bytes, bandwidth, count, capability, multiprocessors, threads, serial, integrated, nccl_bytes;
   uint64_t holders_in_use, unlimited;
   Holder holders[MAX_HOLDERS];
   struct { uint64_t total, without_contexts; } peaks[];
@@ -29,6 +29,7 @@ INTERNAL void uuid_of(int card, unsigned char bytes[16]);
 INTERNAL void uuid_text(int card, char text[41]);
 INTERNAL bool has_context(int device);
 INTERNAL bool take_memory(int device, uint64_t bytes);
+INTERNAL bool take_nccl_memory(int device);
 INTERNAL void return_memory(int device, uint64_t bytes);
 INTERNAL uint64_t card_usage(int card, Holder *holders, unsigned *count);
 
@@ -63,3 +64,18 @@ int fitcheck_state(const void *start, size_t bytes);
 void fitcheck_mark(const void *start, size_t bytes, int state);
 INTERNAL void kernel_launched(void **arguments);
 INTERNAL bool library_writes(const void *address);
+
+// messages.c: what ranks send to each other.
+enum { MAX_FAILURE = 256 };
+typedef struct { uint64_t group, number; int from, to, world_from, world_to; } Route;
+typedef struct { char call[24]; uint64_t bytes; int64_t state; char content[]; } Message;
+INTERNAL uint64_t hashed(uint64_t key, uint64_t number);
+INTERNAL void announce_rank(uint64_t group, int rank);
+INTERNAL bool post_message(Route route, const char *call, const void *start, size_t bytes);
+INTERNAL Message *take_message(Route route, const char *call, char failure[MAX_FAILURE]);
+
+// reduce.c
+enum Operation { SUM, PRODUCT, MAXIMUM, MINIMUM, AVERAGE };  // ncclRedOp_t
+INTERNAL size_t type_bytes(unsigned type);
+INTERNAL double read_number(const void *at, int type);
+INTERNAL bool reduce(char *result, size_t bytes, int type, int operation, double factor, Message **parts, int count);

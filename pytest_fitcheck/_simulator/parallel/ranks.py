@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from .. import _torch_compat as compat
-from .._core.errors import Undecidable
-from .._core.workload import Workload
+from ... import _torch_compat as compat
+from ..._core.errors import Undecidable
+from ..._core.workload import Workload, has_ranks
+from ..._tracing.tracker import Tracker
+from .streams import device_module
 
 _MAX_RANKS = 65_536
 
 
 @contextlib.contextmanager
 def fake_group(workload: Workload) -> Iterator[None]:
-    """Join torch's fake process group as rank 0, if the workload is parallel.
+    """Join torch's fake process group as rank 0, if the workload has ranks.
 
     Its collectives allocate but move nothing. Raise ``Undecidable`` for too many ranks.
     """
-    if not workload.parallel:
+    if not has_ranks(workload):
         yield
         return
     if (workload.gpus or 1) > _MAX_RANKS:
@@ -40,12 +41,12 @@ def fake_group(workload: Workload) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def fake_cluster(workload: Workload) -> Iterator[None]:
+def fake_cluster(workload: Workload, tracker: Tracker) -> Iterator[None]:
     """Enter a ``fake_group``, and patch FSDP and DDP to accept meta tensors."""
     with contextlib.ExitStack() as stack:
-        if workload.parallel:
-            # FSDP and device meshes ask ``torch.<device type>`` for streams. The CPU's do nothing.
-            handle = SimpleNamespace(**{**vars(torch.cpu), "is_initialized": lambda: True})
+        if has_ranks(workload):
+            # FSDP and device meshes ask ``torch.<device type>`` for streams.
+            handle = device_module(tracker)
             stack.enter_context(mock.patch.object(torch, "meta", handle, create=True))
             for owner, name, replacement in compat.meta_sharding_patches():
                 stack.enter_context(mock.patch.object(owner, name, replacement))

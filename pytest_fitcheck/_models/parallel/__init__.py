@@ -1,0 +1,1 @@
+"""Spreading a model over several devices, the same way for ``fit.load()`` and for dry runs."""
