@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import several_cards
 from protocols import card_of, workload_of
 
 from pytest_fitcheck import Decision, check
@@ -98,6 +99,9 @@ def main() -> None:
     parser.add_argument(
         "--plot", type=Path, default=Path("accuracy.png"), help="of the last engine"
     )
+    parser.add_argument(
+        "--several-cards", type=Path, help="scripts/benchmarks in a checkout of fms-acceleration"
+    )
     options = parser.parse_args()
     lines = (options.folder / "runs.jsonl").read_text(encoding="utf-8").splitlines()
     for engine in options.engines:
@@ -108,6 +112,8 @@ def main() -> None:
             report(f"{engine}, grade {grade}", scored)
             everything += scored
     plot(everything, options.plot)
+    if options.several_cards:
+        several_cards.report(options.several_cards)
 
 
 if __name__ == "__main__":

@@ -85,17 +85,19 @@ class Fit:
 
     @property
     def device(self) -> torch.device:
-        import torch
+        from ._hardware.devices import torch_device_of
 
-        return torch.device(self._hardware.torch_device)
+        return torch_device_of(self._hardware)
 
     @property
     def devices(self) -> tuple[torch.device, ...]:
         """One for each of the mark's ``gpus``. The first is ``device``."""
         import torch
 
+        from ._hardware.devices import torch_device_of
+
         if self._devices:
-            return tuple(torch.device(device.torch_device) for device in self._devices)
+            return tuple(map(torch_device_of, self._devices))
         count = self._workload.gpus or 1 if self.device.index is not None else 1
         return (self.device, *(torch.device(self.device.type, index) for index in range(1, count)))
 

@@ -152,6 +152,12 @@ class BodyDryRun:
             ending = Ending(
                 error=f"{failure}, and {observed.failed_assertions[0]} asserts otherwise"
             )
+        if cause := next(iter((*findings.failed, *findings.stuck)), None):
+            if ending.error or observed.failed_assertions:
+                error = "; ".join(filter(None, (cause, ending.error)))
+                ending = dataclasses.replace(ending, error=error)
+            else:
+                notes.append(f"{cause}, and the test went on")
         overflows = bool(findings.full) and (ending.out_of_memory or bool(ending.error and started))
         if capacity and not overflows:
             need = min(memory.required_bytes, capacity)

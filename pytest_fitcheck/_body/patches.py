@@ -1,4 +1,4 @@
-"""Patching a process in which a body runs, or which a body starts, to do without weights."""
+"""Patching a process in which a body runs, or which a body starts, for its dry run."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ BODY_VARIABLE = "FITCHECK_BODY"
 def install() -> None:
     """Patch this process if it is part of a body's dry run. torch calls this as it is imported."""
     if os.environ.get(BODY_VARIABLE):
-        from . import checkpoints, generation, host_memory, hub
+        from . import checkpoints, failures, generation, host_memory, hub
 
-        for module in (host_memory, checkpoints, generation, hub):
+        for module in (host_memory, checkpoints, generation, hub, failures):
             module.install()

@@ -80,6 +80,13 @@ def module_of(kind: str) -> ModuleType:
     return module
 
 
+def torch_device_of(device: Device) -> torch.device:
+    """Return a device as torch names it. Some names work only once their package is loaded."""
+    if device.kind in BACKENDS:
+        module_of(device.kind)
+    return torch.device(device.torch_device)
+
+
 def shares_ram(kind: str, index: int) -> bool:
     """Return whether a card's memory is the system's RAM, as on a GB10."""
     return bool(getattr(module_of(kind).get_device_properties(index), "is_integrated", False))

@@ -266,8 +266,10 @@ class Builder:
         self._fill_defaults(precision=own)
         if self.workload.precision in QUANTIZED:
             stated = self._stored.get("bnb_4bit_compute_dtype") if own in FOUR_BIT else None
-            usual = default_compute_dtype(self._context.hardware)
-            self._fill_defaults(compute_dtype=precision_name(stated) or usual)
+            # The weights that a checkpoint leaves dense load in its own dtype.
+            dense = getattr(self.config, "dtype", None) if self._stored else None
+            usual = precision_name(stated) or default_compute_dtype(self._context.hardware)
+            self._fill_defaults(compute_dtype=precision_name(dense) or usual)
 
     def _from_config(self, source: str | PretrainedConfig) -> nn.Module:
         self.config = config = load_config(source)

@@ -17,6 +17,7 @@ from .._core.backends import CARD_TYPES
 from .._core.device import Device
 from .._core.errors import Undecidable
 from .._core.result import DEVICE, META
+from .._hardware.devices import torch_device_of
 from .._tracing.operators import tensors_in
 from .._tracing.tracker import Tracker
 from .libraries import require
@@ -56,7 +57,7 @@ class BuildContext:
 
     def __init__(self, hardware: Device, tracker: Tracker | None = None) -> None:
         self.hardware = hardware
-        self.device = torch.device(hardware.torch_device)
+        self.device = torch_device_of(hardware)
         self.tracker = tracker
         self.routing = Routing.REAL
         self.cards: Sequence[int] = ()

@@ -84,6 +84,7 @@ from .sharding import (
     local_part,
     meta_sharding_patches,
     on_group_timeout,
+    on_spawned_error,
     transfer_functions,
     transformers_device_map,
 )
@@ -139,6 +140,7 @@ __all__ = [
     "next_node_number",
     "on_group_timeout",
     "on_out_of_memory",
+    "on_spawned_error",
     "once_cuda_starts",
     "operators_for",
     "operators_with_kernel",

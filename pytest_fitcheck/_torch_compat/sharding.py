@@ -91,3 +91,20 @@ def transformers_device_map() -> Callable[..., dict[str, int | str]] | None:
     """Return the function behind ``device_map="auto"`` in transformers 5. Release 4 has none."""
     module = importlib.import_module("transformers.integrations.accelerate")
     return getattr(module, "_get_device_map", None)
+
+
+def on_spawned_error(callback: Callable[[BaseException, int], None]) -> None:
+    """Call back with the error and the index of this process, if ``spawn``'s function raises."""
+    module = vars(importlib.import_module("torch.multiprocessing.spawn"))
+    run = module["_wrap"]
+
+    @functools.wraps(run)
+    def run_and_report(function: object, index: int, *rest: object) -> None:
+        try:
+            run(function, index, *rest)
+        except SystemExit as ending:
+            if ending.__context__:
+                callback(ending.__context__, index)
+            raise
+
+    module["_wrap"] = run_and_report

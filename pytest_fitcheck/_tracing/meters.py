@@ -10,12 +10,11 @@ from types import ModuleType
 from typing import Protocol
 from unittest import mock
 
-import torch
-
 from .. import _torch_compat as compat
 from .._core.backends import CARD_TYPES
 from .._core.errors import Unsupported
 from .._core.native import built_once, compile_c, find_compiler
+from .._hardware.devices import module_of
 
 
 class Meter(Protocol):
@@ -40,7 +39,7 @@ class Meter(Protocol):
 def meter_for(device_type: str, context_bytes: int) -> Meter:
     """Return a device's meter. Raise ``Unsupported`` with the cause if it has none."""
     if device_type in CARD_TYPES:
-        return CounterMeter(getattr(torch, device_type), device_type, context_bytes)
+        return CounterMeter(module_of(device_type), device_type, context_bytes)
     if device_type != "cpu":
         raise Unsupported(f"{device_type} has no peak counter")
     return CpuMeter()

@@ -16,6 +16,7 @@ from .._allocator.runtime import with_collectives
 from .._core.errors import Undecidable, one_line
 from .._core.fields import BITSANDBYTES_OPTIMIZERS, QUANTIZED
 from .._core.result import DEVICE, META, VIRTUAL, Result
+from .._core.units import MIB
 from .._core.workload import Workload, has_ranks
 from .._user_code.sources import Sources
 from .._user_code.torch_settings import apply_settings, settings_kept
@@ -23,11 +24,14 @@ from . import protocol
 from .process import open_channel
 from .protocol import Answer, Ask, Envelope, Imported, Inspected, engine_of, unanswered
 
+_STACK_BYTES = 120 * MIB  # Linux keeps 128 MiB below the stack free of mappings
+
 
 def main() -> None:
     """Answer requests until the input closes."""
     requests, send = open_channel()
     sources = Sources()
+    _allow_deep_stack()
     for line in requests:
         envelope = protocol.decode(line, Envelope)
         for name in os.environ.keys() - envelope.environ.keys():
@@ -41,6 +45,17 @@ def main() -> None:
         simulated = isinstance(getattr(envelope.request, "question", None), protocol.Simulate)
         if not isinstance(envelope.request, protocol.ImportLibraries):
             gc.collect(1 if simulated else 2)
+
+
+def _allow_deep_stack() -> None:
+    """Let the stack grow, since torch frees the graph of a long recurrence by recursion."""
+    if sys.platform == "linux":
+        import resource
+
+        now, most = resource.getrlimit(resource.RLIMIT_STACK)
+        if 0 <= now < _STACK_BYTES:
+            with contextlib.suppress(ValueError):  # the hard limit is lower
+                resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, most))
 
 
 def _reply(request: protocol.Request, sources: Sources) -> Inspected | Imported | Answer:

@@ -1,8 +1,11 @@
+from unittest import mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import DEVICES
 
+from pytest_fitcheck._allocator import passes
 from pytest_fitcheck._allocator.caching import AllocatorSettings, CachingAllocator
 from pytest_fitcheck._allocator.replay import replay
 from pytest_fitcheck._allocator.runtime import Runtime, runtime_for
@@ -107,3 +110,22 @@ def test_settings_come_from_the_usual_variables():
 )
 def test_workspaces(card, environ, size):
     assert runtime_for(DEVICES[card], environ).workspace_bytes == size
+
+
+@given(programs, st.integers(20, 400), st.booleans())
+def test_the_compiled_pass_equals_the_one_in_python(program, limit, oldest_first):
+    if not passes.load_compiled():
+        pytest.skip("needs a C compiler")
+    trace, live = Trace(), []
+    for step in program:
+        if step > 0:
+            live.append(Allocation(step, "forward", "activations", "", stream=step % 3))
+            trace.events.append(live[-1])
+        elif live:
+            trace.events.append(live.pop(step % len(live)))
+    both = passes.Passes(trace, Runtime(True, AllocatorSettings(oldest_first=oldest_first)))
+    compiled = both.run(limit * MIB)
+    with mock.patch.object(passes, "_compiled", None):
+        plain = both.run(limit * MIB)
+    assert compiled.overflowed == plain.overflowed
+    assert [*compiled.allocated, *compiled.reserved] == [*plain.allocated, *plain.reserved]

@@ -6,18 +6,21 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import pytest
 
 from ..._body.patches import BODY_VARIABLE
 from ..._core.device import Target
 from ..._core.errors import Undecidable, Unsupported
+from ..._virtual.findings import listed, take_waits
 from ..._virtual.machine import VirtualMachine
 from ..._worker.prober import free_ram_for_worker
 from ..._worker.process import Process
 from ..._worker.protocol import decode, encode
 from . import protocol
 from .protocol import Collected, Judge, Judged
+from .ranks import RankWatch
 
 _COLLECT_SECONDS, _FINISH_SECONDS = 900.0, 60.0
 _XDIST_VARIABLES = "PYTEST_XDIST_"
@@ -33,6 +36,7 @@ class BodyChild:
         self._environ = {k: v for k, v in environ.items() if not k.startswith(_XDIST_VARIABLES)}
         self._import_path = list(sys.path)
         self._running: tuple[Process, Collected] | None = None
+        self._folder: Path | None = None
         self._cleanup = contextlib.ExitStack()
 
     def collected(self, tick: Callable[[], None]) -> Collected:
@@ -48,8 +52,7 @@ class BodyChild:
         message: object = protocol.Running()
         try:
             while isinstance(message, protocol.Running):
-                line = process.receive(self._timeout, free_ram_for_worker(), tick)
-                message = decode(line, protocol.Progress).message
+                message = decode(self._receive(process, tick), protocol.Progress).message
         except BaseException:
             self.close(at_once=True)
             raise
@@ -63,6 +66,22 @@ class BodyChild:
         with self._cleanup:
             if running and not at_once:
                 running[0].finish(_FINISH_SECONDS)
+
+    def _receive(self, process: Process, tick: Callable[[], None]) -> bytes:
+        """Return the child's next line. If there is none, say which ranks were waiting."""
+        ram = free_ram_for_worker()
+        ranks = RankWatch(process.pid, ram)
+
+        def check_and_tick() -> None:
+            ranks.check()
+            tick()
+
+        try:
+            return process.receive(self._timeout, ram, check_and_tick)
+        except Undecidable as error:
+            if self._folder and (waits := take_waits(self._folder)):
+                raise Undecidable(f"{error}, while {listed(waits)}", transient=True) from error
+            raise
 
     def _started(self, tick: Callable[[], None]) -> tuple[Process, Collected]:
         if self._running is None:
@@ -80,6 +99,7 @@ class BodyChild:
         card = dataclasses.replace(target.device, total_bytes=target.capacity_bytes)
         machine = VirtualMachine(card, target.count)
         self._cleanup.callback(machine.close)
+        self._folder = machine.folder
         environ = self._environ | machine.environment(self._environ)
         environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(target.count)))
         # Else transformers may ask the Hub to convert a checkpoint, which opens a pull request.
