@@ -3,6 +3,9 @@
 python benchmarks/several_cards.py FOLDER, where FOLDER is scripts/benchmarks in a checkout of
 foundation-model-stack/fms-acceleration (Apache-2.0). The launch settings are its accelerate.yaml,
 and the Trainer's follow its defaults.yaml and scenarios.yaml.
+
+A second folder goes first on the ranks' import path. Install the releases of its
+refs/requirements.txt there, to replay the rows with the libraries that they were taken with.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_fitcheck._body.patches import BODY_VARIABLE
@@ -39,7 +43,7 @@ def train(row: dict[str, str], folder: Path) -> None:
             bnb_4bit_quant_storage=torch.bfloat16,
         )
     arguments = transformers.TrainingArguments(
-        folder / "output",
+        str(folder / "output"),
         per_device_train_batch_size=int(row["per_device_train_batch_size"]),
         gradient_checkpointing=True,
         gradient_checkpointing_kwargs={"use_reentrant": True},  # the defaults of transformers 4.48
@@ -50,7 +54,7 @@ def train(row: dict[str, str], folder: Path) -> None:
         report_to=[],
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.bfloat16, use_cache=False, **options
+        folder, torch_dtype=torch.bfloat16, use_cache=False, **options
     )
     if row["peft_method"]:
         model.enable_input_require_grads()
@@ -68,7 +72,7 @@ def train(row: dict[str, str], folder: Path) -> None:
         (folder / "peak").write_text(str(torch.cuda.max_memory_allocated()))
 
 
-def replay(row: dict[str, str], source: Path) -> int:
+def replay(row: dict[str, str], source: Path, libraries: Sequence[str]) -> int:
     """Return the peak that rank 0 allocates."""
     from body_ram import SIZES, write_checkpoint
     from transformers import MistralConfig
@@ -81,6 +85,8 @@ def replay(row: dict[str, str], source: Path) -> int:
         launch = ["accelerate", "launch", f"--config_file={source / 'accelerate.yaml'}"]
         command = [*cards, *launch, "--num_processes=2", __file__, json.dumps(row), name]
         environment = {**os.environ, BODY_VARIABLE: "1"}  # so that no weights are read into RAM
+        paths = [*libraries, os.environ.get("PYTHONPATH", "")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert not done.returncode, done.stderr
         return int(Path(name, "peak").read_text())
@@ -91,7 +97,7 @@ def rows_of(path: Path) -> list[dict[str, str]]:
         return list(csv.DictReader(stream))
 
 
-def report(source: Path) -> None:
+def report(source: Path, libraries: Sequence[str] = ()) -> None:
     """Print the error of each row that can be replayed, and why the mixtures' rows cannot."""
     print("\nseveral cards: measured GiB, then the error of the peak allocated")
     for row in rows_of(source / "refs" / "a100_80gb.csv"):
@@ -100,7 +106,7 @@ def report(source: Path) -> None:
             measured = float(row["mem_peak_torch_mem_alloc_in_bytes"])
             way = "qlora" if row["framework_config"] != "none" else row["peft_method"] or "full"
             title = f"{way}, batch {row['per_device_train_batch_size']}"
-            error = replay(row, source) / measured - 1
+            error = replay(row, source, libraries) / measured - 1
             print(f"  {title:<16}{measured / GIB:6.2f}{error:+9.2%}", flush=True)
     mixtures = rows_of(source / "refs" / "a100_80gb_moe.csv")
     split = sum(bool(re.search("-ep[2-9]", row["framework_config"])) for row in mixtures)
@@ -114,4 +120,4 @@ if __name__ == "__main__":
     if "LOCAL_RANK" in os.environ:
         train(json.loads(sys.argv[1]), Path(sys.argv[2]))
     else:
-        report(Path(sys.argv[1]))
+        report(Path(sys.argv[1]), sys.argv[2:])

@@ -209,15 +209,14 @@ def test_a_long_lstm_gets_a_verdict():
     assert (decision.verdict, decision.engine) == ("fits", "virtual"), decision.reason
 
 
-def long_chain(model, batch, optimizer):
-    value = model.bias_ih_l0
-    for _ in range(20_000):
-        value = value.tanh() * value
-    value.sum().backward()
+def first_step_only(model, batch, optimizer):
+    if not hasattr(model, "has_run"):
+        model.has_run = True
+        model(**batch)[0].sum().backward()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there can the stack grow")
 def test_freeing_a_long_graph_does_not_kill_the_worker():
-    workload = Workload(recurrent, mode="train", inputs=frames, step=long_chain)
+    workload = Workload(recurrent, mode="train", seq_len=8000, inputs=frames, step=first_step_only)
     decision = check(workload, target="t4", probe="simulate")
     assert decision.verdict == "fits", decision.reason

@@ -98,10 +98,11 @@ class CardsBuildContext(SimulatedBuildContext):
             self.tracker.card = card
             return inputs
 
-        for name, module in model.named_modules():
+        for name, mapped in model.named_modules():
             if name in layer_map.by_name:
                 hook = functools.partial(move_inputs, layer_map.by_name[name])
-                module.register_forward_pre_hook(hook, with_kwargs=True)
+                for module in mapped.modules():  # a list of layers is never called itself
+                    module.register_forward_pre_hook(hook, with_kwargs=True)
         own_forward = model.forward  # peft calls it, and so would bypass a hook
 
         @functools.wraps(own_forward)
