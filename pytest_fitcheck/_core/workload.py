@@ -165,6 +165,12 @@ def is_sharded(workload: Workload) -> bool:
     return splits(workload, "fsdp", "tp", "ep")
 
 
+def on_one_device(workload: Workload) -> Workload:
+    """Return the workload without its fields about several devices."""
+    names = ("parallel", "gpus", "tp_size", "ep_size", "loss_parallel", "overlap")
+    return workload.replace(**dict.fromkeys(names))
+
+
 def inner_ranks(workload: Workload) -> int:
     """Return the number of ranks that split each tensor, or that share out the experts."""
     if workload.parallel in ("tp", "ep"):

@@ -14,7 +14,7 @@ from torch.autograd.graph import Node
 from .. import _torch_compat as compat
 from .._core.device import Device
 from .._core.result import META, SIMULATED, Outcome, Result
-from .._core.workload import Workload
+from .._core.workload import Workload, on_one_device
 from .._dryrun.dry_run import DryRun
 from .._dryrun.same_gradients import compare_gradients
 from .._models.model_profile import config_of, unwrapped
@@ -45,8 +45,7 @@ class _Observations:
 
 def check_safety(workload: Workload, device: Device) -> Result:
     """Return a result whose ``unsafe`` has a cause for each change not known to be safe."""
-    single_device = dict.fromkeys(("parallel", "tp_size", "gpus", "loss_parallel", "compile"))
-    workload = workload.replace(**single_device, grad_accum=1)
+    workload = on_one_device(workload).replace(compile=False, grad_accum=1)
     contexts = [SimulatedBuildContext(Tracer(device))]
     if may_shorten(workload):
         contexts.insert(0, ShortBuildContext(LayerTracer(device, generous=True, defers=False)))

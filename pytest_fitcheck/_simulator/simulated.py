@@ -13,7 +13,7 @@ from .._allocator.replay import replay
 from .._allocator.runtime import NCCL_NOTE, Runtime
 from .._allocator.trace import Trace, rescaled
 from .._core.device import Device
-from .._core.errors import LARGEST_SIZE
+from .._core.errors import LARGEST_SIZE, Undecidable
 from .._core.result import META, SIMULATED, Memory, Outcome, Result
 from .._core.search import largest_passing
 from .._core.workload import Workload, has_ranks
@@ -229,6 +229,9 @@ def _run(workload: Workload, context: SimulatedBuildContext) -> _Traced:
         with simulating(tracer, compiles=bool(workload.compile)), fake_cluster(workload, tracer):
             if workload.overlap and workload.compile:
                 tracer.note_difference("inductor reorders a compiled graph's collectives")
+            if workload.compile and workload.parallel == "device_map":
+                tracer.note_difference("compiled layers move their inputs between cards")
+                raise Undecidable("meta cannot compile a model that is spread over cards")
             run.run(tracer.mark_last_step, functools.partial(generation.generate, tracer))
         result = run.result(Outcome.OK, notes=tracer.notes)
     except Deferred as error:

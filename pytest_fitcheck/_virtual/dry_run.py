@@ -28,6 +28,8 @@ from . import kernels, runtime, values
 from .context import VirtualBuildContext
 from .findings import CONTEXT_NOTE, Findings, listed, read_findings
 
+_MOST_TOKENS_RUN_AGAIN = 32
+
 
 @dataclass(frozen=True)
 class _Run:
@@ -92,6 +94,8 @@ def _run_to_the_end(
     )
     if capped.result.outcome is not Outcome.OOM or capped.result.memory is None:
         return capped
+    if workload.mode == "generate" and workload.new_tokens > _MOST_TOKENS_RUN_AGAIN:
+        return capped  # every token takes time here, so ``Engines`` gets the need from meta
     runtime.ignore_capacity(True)
     try:
         whole = _run(workload, Counters(torch.cuda, device, None, cards=cards), generous=generous)

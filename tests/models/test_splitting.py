@@ -68,6 +68,13 @@ def test_experts_are_judged_balanced_and_the_worst_is_noted():
     assert "which fits too" in balanced.notes[-1]
 
 
+@has_ep_plan
+def test_a_split_model_heals_safely():
+    workload = spread("fsdp+ep", ep_size=2, overlap=True, batch_size=64).replace(heal="safe")
+    decision = check(workload, target="4xl4", probe="simulate", memory="4GiB")
+    assert (decision.verdict, *decision.changes) == ("healed", "batch_size", "grad_accum")
+
+
 def test_what_cannot_be_split_says_why():
     dense = spread("ep").replace(model=small_config("llama"))
     for workload, outcome, words in [

@@ -4,6 +4,8 @@ import ast
 import inspect
 import logging
 import re
+import sys
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -289,3 +291,26 @@ def test_archives_of_checkpoints_can_be_wrapped(tmp_path):
         assert torch.load(tmp_path / "saved", mmap=True).tolist() == [1, 1, 1]
     assert seen[1:] == ["PyTorchFileWriter", "PyTorchFileReader"]
     assert str(seen[0]) == str(tmp_path / "saved")
+
+
+def test_what_spreading_a_model_relies_on(tmp_path):
+    named = [pair for pairs in compat.transfer_functions().values() for pair in pairs]
+    assert all(callable(getattr(*pair)) for pair in named)
+    if function := compat.transformers_device_map():
+        expected = ["model", "device_map", "max_memory", "hf_quantizer"]
+        assert list(inspect.signature(function).parameters) == expected
+
+    timeouts, errors, dist = [], [], torch.distributed
+    with mock.patch.dict(vars(dist.distributed_c10d)):
+        compat.on_group_timeout(timeouts.append)
+        options = {"rank": 0, "world_size": 1, "timeout": timedelta(seconds=7)}
+        dist.init_process_group("fake", store=compat.fake_store(), **options)
+        dist.destroy_process_group()
+    assert timeouts == [7]
+
+    spawn = sys.modules["torch.multiprocessing.spawn"]
+    with mock.patch.dict(vars(spawn), _prctl_pr_set_pdeathsig=lambda signal: None):
+        compat.on_spawned_error(lambda error, index: errors.append((type(error), index)))
+        with pytest.raises(SystemExit):
+            spawn._wrap({}.pop, 3, (), tmp_path / "error")
+    assert errors == [(KeyError, 3)]
