@@ -37,6 +37,7 @@ def test_the_readmes_plan(run, pytester):
     assert missing_from(done, 1) == []
 
 
+@pytest.mark.slow
 def test_real_and_simulated_runs_agree_and_healed_cases_train(run, pytester):
     copy_example("cpu", pytester)
     simulated = run("--fitcheck-plan", "--fitcheck-probe=simulate")

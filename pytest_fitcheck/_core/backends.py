@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from dataclasses import dataclass
 from types import ModuleType
@@ -33,6 +34,15 @@ BACKENDS = {
 }
 """By ``Device.kind``, in the order in which they are looked for."""
 CARD_TYPES = tuple(dict.fromkeys(backend.device_type for backend in BACKENDS.values()))
+
+
+def module_of(kind: str) -> ModuleType:
+    """Return torch's module for a kind of card, such as ``torch.cuda``. It imports torch."""
+    backend, torch = BACKENDS[kind], importlib.import_module("torch")
+    if backend.package and not hasattr(torch, backend.device_type):
+        importlib.import_module(backend.package)
+    module: ModuleType = torch.get_device_module(backend.device_type)
+    return module
 
 
 def started_modules() -> list[ModuleType]:

@@ -12,12 +12,13 @@ import torch
 
 from .._allocator.replay import replay
 from .._allocator.runtime import Runtime
+from .._core.backends import module_of
 from .._core.device import Device
 from .._core.error_kinds import ErrorKind, classify_error
 from .._core.result import DEVICE, Memory, Outcome, Result, source_of
 from .._core.units import format_size
 from .._core.workload import Workload, has_ranks
-from .._hardware.devices import module_of, shares_ram
+from .._hardware.devices import shares_ram
 from .._models.context import BuildContext
 from .._models.parallel.layer_map import mapped_cards
 from .._tracing.tracker import CpuTracker, Tracker

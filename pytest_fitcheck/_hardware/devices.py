@@ -8,14 +8,13 @@ import importlib
 import importlib.util
 import re
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import TypeVar
 
 import psutil
 import torch
 
 from .. import _torch_compat as compat
-from .._core.backends import BACKENDS
+from .._core.backends import BACKENDS, module_of
 from .._core.device import Accelerators, Device, nvidia_bf16
 from .._core.error_kinds import ErrorKind, classify_error
 from .._core.errors import one_line
@@ -69,15 +68,6 @@ def current_card(card: Device) -> Iterator[None]:
         wanted.clear()
         for index in earlier:
             compat.exchange_card(index)
-
-
-def module_of(kind: str) -> ModuleType:
-    """Return torch's module for a kind of card, such as ``torch.cuda``."""
-    backend = BACKENDS[kind]
-    if backend.package and not hasattr(torch, backend.device_type):
-        importlib.import_module(backend.package)
-    module: ModuleType = torch.get_device_module(backend.device_type)
-    return module
 
 
 def torch_device_of(device: Device) -> torch.device:

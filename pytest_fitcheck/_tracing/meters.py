@@ -11,10 +11,9 @@ from typing import Protocol
 from unittest import mock
 
 from .. import _torch_compat as compat
-from .._core.backends import CARD_TYPES
+from .._core.backends import CARD_TYPES, module_of
 from .._core.errors import Unsupported
 from .._core.native import built_once, compile_c, find_compiler
-from .._hardware.devices import module_of
 
 
 class Meter(Protocol):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from .._core.backends import BACKENDS
+from .._core.backends import BACKENDS, module_of
 from .._core.files import write_atomically
 from .._core.result import Outcome
 from .protocol import Answer, Ask, decode, encode, unanswered
@@ -68,8 +68,6 @@ def run_on_ranks(answer: Callable[[Ask], Answer], request: Ask) -> Answer:
 def _rank(answer: Callable[[Ask], Answer], request: Ask, count: int, folder: str) -> None:
     """Join the process group, do the dry run, and write the answer to a file in ``folder``."""
     import torch.distributed as dist
-
-    from .._hardware.devices import module_of
 
     rank = int(os.environ["LOCAL_RANK"])
     device = dataclasses.replace(request.conditions.device, index=rank)

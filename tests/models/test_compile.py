@@ -131,6 +131,7 @@ def test_a_compiled_model_is_not_compiled_again():
     assert "the step ran no compiled code" not in result.notes
 
 
+@pytest.mark.slow
 def test_a_real_run_compiles_and_reports_each_term_of_the_loss():
     result = measure(Workload(terms, inputs=nested, mode="train", compile="fullgraph"))
     assert result.outcome == "ok", result.message

@@ -16,7 +16,12 @@ def two_ranks(parallel, **fields):
 
 
 @pytest.mark.parametrize(
-    ("parallel", "fields"), [("ddp", {}), ("fsdp", {}), ("tp", {"loss_parallel": True})]
+    ("parallel", "fields"),
+    [
+        ("ddp", {}),
+        ("fsdp", {}),
+        pytest.param("tp", {"loss_parallel": True}, marks=pytest.mark.slow),
+    ],
 )
 def test_a_simulated_rank_matches_two_real_ones(parallel, fields):
     simulated, real = (
@@ -39,11 +44,11 @@ def test_the_mesh_divides_the_weights():
 
 def test_a_plan_for_an_8b_model(llama_8b):
     workload = Workload(llama_8b, mode="train", seq_len=1024, parallel="fsdp", gpus=8, heal=False)
-    eight = check(workload, target="8xa100-40gb")
+    eight = check(workload, target="8xa100-40gb", probe="simulate")
     assert eight.verdict == "fits"
     assert eight.breakdown["context"] > 2**30
     assert check(workload, target="4xa100-40gb").verdict == "unsupported"
-    one = check(workload.replace(gpus=1), target="a100-40gb")
+    one = check(workload.replace(gpus=1), target="a100-40gb", probe="simulate")
     assert one.verdict == "too_big"
     assert re.search("; [24] such cards would hold it", one.reason)
 
@@ -111,6 +116,7 @@ if __name__ == "__main__":
     assert result.ret == 0
 
 
+@pytest.mark.slow
 def test_compiled_fsdp_runs_on_two_real_ranks():
     workload = two_ranks("fsdp", compile="fullgraph", seq_len=8)
     decision = check(

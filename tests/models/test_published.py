@@ -216,6 +216,7 @@ def first_step_only(model, batch, optimizer):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there can the stack grow")
+@pytest.mark.slow
 def test_freeing_a_long_graph_does_not_kill_the_worker():
     workload = Workload(recurrent, mode="train", seq_len=8000, inputs=frames, step=first_step_only)
     decision = check(workload, target="t4", probe="simulate")
