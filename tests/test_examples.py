@@ -1,6 +1,7 @@
 import shutil
 from pathlib import Path
 
+import pytest
 from support import older, virtual_gpu
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
