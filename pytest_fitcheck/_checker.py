@@ -256,10 +256,9 @@ class Checker:
                 result = self.engines.dry_run(workload, target, how or self.settings.probe, budget)
         except (InvalidInput, Unsupported) as error:
             return refused_result(error)
-        notes = (*result.notes, *build_notes(target))
-        return with_stated_need(
-            dataclasses.replace(result, notes=notes), workload, target, recorded
-        )
+        if notes := build_notes(target):
+            result = dataclasses.replace(result, notes=(*result.notes, *notes))
+        return with_stated_need(result, workload, target, recorded)
 
     def _with_profile(self, result: Result, workload: Workload, target: Target) -> Result:
         """Add the profile of the mark's model, which healing needs, to a body's overflow."""

@@ -108,7 +108,8 @@ def watched_files(model: object, *, tokenizer: bool = False) -> list[str]:
 
 
 def _own_files(model: str, tokenizer: bool) -> list[str]:
-    names = (*_MAIN_FILES, GENERATION, *_PART_FILES, *(_TOKENIZER_FILES if tokenizer else ()))
+    parts = _PART_FILES if _local_copy(model, PIPELINE) else ()
+    names = (*_MAIN_FILES, GENERATION, *parts, *(_TOKENIZER_FILES if tokenizer else ()))
     if is_path(model):
         named = [str(path) for path in [Path(model).expanduser().absolute()] if path.is_file()]
         return [*named, *(str(Path(folder_of(model), name)) for name in names)]

@@ -44,7 +44,7 @@ def decide(
     healed = search.run()
     final = healed or first
     requested = workload.replace(**first.result.defaults)
-    effective = final.workload.replace(**final.result.defaults)
+    effective = healed.workload.replace(**healed.result.defaults) if healed else requested
     verdict = Verdict.HEALED if healed else _VERDICTS[first.result.outcome]
     reason = describe_result(first.result, target)
 

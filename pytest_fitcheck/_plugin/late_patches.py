@@ -6,9 +6,9 @@ A dry run comes before any fixture, so it would run other code than the test.
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Iterator
 from types import FunctionType
-from unittest import mock
 
 import pytest
 
@@ -49,7 +49,8 @@ def _setup_code(item: pytest.Item) -> Iterator[tuple[str, Names]]:
             patched = (patch, *patch.additional_patchers)
             yield title, Names(("__name__",), (), (), (), tuple(each.attribute for each in patched))
         for cell in getattr(owner, "__closure__", None) or ():
-            if type(patch := cell.cell_contents) is mock.patch.dict:
+            mock = sys.modules.get("unittest.mock")  # importing it would bring asyncio along
+            if mock and type(patch := cell.cell_contents) is mock.patch.dict:
                 how = ("setenv", "setitem", "__name__")
                 yield title, Names(how, (), (), tuple(map(str, patch.values)), ())
 

@@ -45,7 +45,12 @@ def software() -> str:
         with contextlib.suppress(OSError):
             names = os.listdir(entry or ".")  # noqa: PTH208
             releases += [name for name in names if name.endswith(".dist-info")]
-    own = sorted(path for path in _PACKAGE.rglob("*") if path.suffix in (".py", ".c", ".h"))
+    own = sorted(
+        f"{folder}{os.sep}{name}"
+        for folder, _, names in os.walk(_PACKAGE)
+        for name in names
+        if name.endswith((".py", ".c", ".h"))
+    )
     code = [state_of(f"{FILE}{path}") for path in own]
     variables = {k: v for k, v in os.environ.items() if k.startswith(_RELEVANT_VARIABLES)}
     return digest([sys.version, sorted(set(releases)), code, variables, on_virtual_cards()])
