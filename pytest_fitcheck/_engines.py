@@ -73,8 +73,8 @@ class Engines:
             if proposed.outcome is not Outcome.OK:  # a trace of other code is no evidence
                 return virtual
         note = f"not confirmed on the virtual GPU: {virtual.message}"
-        cached = proposed.cached and virtual.cached
-        return dataclasses.replace(proposed, notes=(*proposed.notes, note), cached=cached)
+        notes = proposed.notes if virtual.message == proposed.message else (*proposed.notes, note)
+        return dataclasses.replace(proposed, notes=notes, cached=proposed.cached and virtual.cached)
 
     def _on_device(self, workload: Workload, target: Target, probe: str) -> Result:
         """Return the device's result, unless ``auto`` finds the simulation clear enough."""

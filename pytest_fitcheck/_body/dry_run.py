@@ -25,6 +25,7 @@ from .meter import BodyMeter
 from .processes import Started
 
 _NEEDS_NEW_PROCESS = re.compile("re-initialize CUDA in forked|has (already )?been initiali[sz]ed")
+_TRACEBACKS = "_io/saferepr.py"  # pytest reads tensors there to show a failure
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,10 @@ class BodyDryRun:
             memory = dataclasses.replace(
                 whole.memory, required_bytes=need, at_least=bool(whole.ending.error)
             )
-        return dataclasses.replace(whole, ending=capped.ending, memory=memory, overflows=True)
+        findings = dataclasses.replace(whole.findings, failed=capped.findings.failed)
+        return dataclasses.replace(
+            whole, ending=capped.ending, memory=memory, findings=findings, overflows=True
+        )
 
     def _lift_limit_after(self, refusals: int) -> None:
         self._refusals_until_unlimited = refusals
@@ -165,6 +169,7 @@ class BodyDryRun:
         refusals = self.cards.refusals() - refused
         self._check_leftovers(inherited)
         places = [p for p in (*guesses.reads, *findings.assumed) if not guesses.is_harmless(p)]
+        places = [place for place in places if _TRACEBACKS not in place]
         notes += _notes_on(observed)
         if refusals and capped and not ending.error:
             notes.append("the test ran out of memory, and caught that itself")
@@ -222,7 +227,8 @@ def _combined(runs: list[_Run]) -> Result:
         outcome=Outcome.OK, source=SIMULATED, engine=VIRTUAL, memory=run.memory, notes=tuple(notes)
     )
     if run.overflows:
-        result = dataclasses.replace(result, outcome=Outcome.OOM, message=_at_the_peak(run.memory))
+        where = next(iter(run.findings.failed), _at_the_peak(run.memory))
+        result = dataclasses.replace(result, outcome=Outcome.OOM, message=where)
         if all(each.overflows or each.ending.refuses_values for each in runs):
             return result
         return undecided(result, listed(places))
@@ -260,7 +266,8 @@ def _notes_on(observed: body_state.Observed) -> list[str]:
     if count := len(observed.failed_assertions):
         what = "1 failed assertion was" if count == 1 else f"{count} failed assertions were"
         places = listed(tuple(dict.fromkeys(observed.failed_assertions)))
-        notes.append(f"{what} passed over, since values on a virtual GPU are not real: {places}")
+        cause = "since values on a virtual GPU are not real in general"
+        notes.append(f"{what} passed over, {cause}; it may fail on a card too: {places}")
     return notes
 
 

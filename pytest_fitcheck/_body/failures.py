@@ -12,6 +12,7 @@ from types import TracebackType
 import torch.distributed as dist
 
 from .. import _torch_compat as compat
+from .._core.error_kinds import ErrorKind, classify_error
 from .._core.errors import one_line
 from .._core.project import is_users_module
 from .._virtual import runtime
@@ -39,5 +40,6 @@ def _log(error: BaseException, rank: object) -> None:
     lines = list(traceback.walk_tb(error.__traceback__))
     own = [place for place in lines if is_users_module(place[0].f_globals)] or lines
     where = f", at {Path(own[-1][0].f_code.co_filename).name}:{own[-1][1]}" if own else ""
-    text = f"rank {rank} raised {one_line(error, 220)}{where}"
+    full = classify_error(error) is ErrorKind.OOM
+    text = f"rank {rank} {'ran out of memory' if full else f'raised {one_line(error, 220)}'}{where}"
     runtime.report(b"failed", text.encode("utf-8", "replace"))

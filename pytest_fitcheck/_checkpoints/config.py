@@ -57,15 +57,18 @@ def own_precision(config: PretrainedConfig) -> str:
     return named or ("bf16" if method else "fp32")
 
 
-def generation_config(model: str) -> transformers.GenerationConfig:
+def generation_config(
+    model: str, built: transformers.GenerationConfig
+) -> transformers.GenerationConfig:
     """Return the settings that ``from_pretrained`` gives a model, as in ``adjust_generation_fn``.
 
+    ``built`` has those of a model made from its config, with the defaults of the config's class.
     Raise ``Undecidable`` if the Hub does not say whether the model has any.
     """
     file = read_file(model, GENERATION)
     if file is None:
         return transformers.GenerationConfig.from_dict(
-            main_file(model).values | {"_from_model_config": True}
+            built.to_diff_dict() | main_file(model).values | {"_from_model_config": True}
         )
     try:
         return transformers.GenerationConfig.from_dict(file.values)

@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
+from enum import Enum
 from typing import TYPE_CHECKING, TypeGuard
 
 from .backends import BACKENDS, CARD_TYPES
@@ -128,7 +129,8 @@ def _choice(*allowed: str, spellings: Mapping[str, str] | None = None) -> Parser
     names = {name.replace("_", "-"): name for name in allowed} | dict(spellings or {})
 
     def parse(field: str, value: object) -> str:
-        name = names.get(str(value).lower().replace("_", "-"))
+        word = value.value if isinstance(value, Enum) else value
+        name = names.get(str(word).lower().replace("_", "-"))
         if name is None:
             raise unknown_name(field, value, allowed)
         return name

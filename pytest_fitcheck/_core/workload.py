@@ -65,6 +65,8 @@ class Workload:
         """Validate and store the ``given`` values, then fill in the fields that depend on them."""
         values = vars(self)
         for name, value in given.items():
+            if name == "device_map":
+                raise InvalidInput('there is no field device_map; write parallel="device_map"')
             if name not in DEFAULTS:
                 raise unknown_name("field", name, [*DEFAULTS, "params"])
             default = DEFAULTS[name]
@@ -207,20 +209,20 @@ def _check_mesh(workload: Workload) -> None:
         raise InvalidInput(f'parallel="device_map" needs cards, not device="{workload.device}"')
 
 
-def require_trainable(workload: Workload, method: object = None) -> None:
+def require_trainable(workload: Workload, packed_by: str | None = None) -> None:
     """Raise ``InvalidInput`` if the workload trains quantized weights without adapters.
 
-    ``method`` is the ``quant_method`` that its checkpoint is stored with.
+    ``packed_by`` is the ``quant_method`` of a checkpoint whose weights stay packed.
     """
-    kind = method if method in ("awq", "gptq") else workload.precision
-    if training(workload) and kind in (*QUANTIZED, "awq", "gptq") and not workload.lora:
+    if training(workload) and (packed_by or workload.precision in QUANTIZED) and not workload.lora:
+        kind = packed_by or workload.precision
         raise InvalidInput(f"{kind} weights cannot be trained; add lora=True to train adapters")
 
 
 def _as_json_data(value: object) -> object:
     if value is None or isinstance(value, str | int | dict):
         return value
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return list(value)
     if is_config(value):
         return os.fspath(value.name_or_path or "") or type(value).__name__

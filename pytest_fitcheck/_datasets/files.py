@@ -20,7 +20,7 @@ _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _LFS_POINTER = "version https://git-lfs"
 # What the datasets library and the Hub put beside the data.
 _NOT_DATA = re.compile(
-    r"[._].*|.*\.md|README.*|LICENSE.*|cache-.*\.arrow|(dataset_(infos?|dict)|state)\.json"
+    r"[._].*|.*\.md|README.*|LICENSE.*|cache-.*\.arrow|(dataset_(infos?|dict)|state|metadata)\.json"
 )
 
 

@@ -38,7 +38,7 @@ _CONTEXTS = ("input", "context")
 _ANSWERS = ("output", "response", "completion", "answer")
 _TEXTS = ("text", "content", "document", "sentence")
 FIELDS = frozenset((*_TURNS, *_PROMPTS, *_ANSWERS, *_TEXTS, "chosen", "rejected", "input_ids"))
-REASONING = ("reasoning_content", "reasoning", "thinking")
+REASONING = ("reasoning_content", "reasoning", "thinking", "rationale", "cot", "complex_cot")
 CALLS = ("tool_calls", "function_call")
 MEDIA = "(media)"
 """The key under which a message lists the kinds of its parts that are not text."""
@@ -185,7 +185,7 @@ def _one_field(first: Fields, name: str) -> tuple[str, Reader]:
     if name.endswith("input_ids") or (
         isinstance(ids := first[name], list) and {*map(type, ids)} == {int}
     ):
-        return "tokenized", lambda fields: [Tokens(_ids(fields, name))]
+        return "tokenized", functools.partial(_read_tokenized, name)
     turns = _turns(first[name])
     if turns is None and (name not in _TURNS or _is_prose(first[name])):
         return "text", lambda fields: [_text(_required(fields, name), name)]
@@ -212,6 +212,14 @@ def _read_pair(prompt: str, answer: str, fields: Fields) -> list[Side]:
 
 def _is_given(value: object) -> bool:
     return isinstance(value, str | list | dict) and bool(value)
+
+
+def _read_tokenized(name: str, fields: Fields) -> list[Side]:
+    """Read a row's ids, and its labels if those are longer, as a seq2seq model's may be."""
+    ids, labels = _ids(fields, name), fields.get("labels")
+    if isinstance(labels, list) and len(labels) > len(ids):
+        return [Tokens(ids), Tokens(_ids(fields, "labels"))]
+    return [Tokens(ids)]
 
 
 def _read_tokenized_preference(fields: Fields) -> list[Side]:

@@ -34,7 +34,8 @@ def cards_needed(
         if result.memory is None:
             break
         if result.outcome is Outcome.OK and result.memory.required_bytes <= budget:
-            return f"{ranks} such cards would hold it ({origin(result.source, result.engine)})"
+            source = origin(result.source, result.engine)
+            return f"{ranks} such cards would hold it, with gpus={ranks} ({source})"
         if result.memory.at_least and workload.parallel == "device_map":
             continue  # it still spills, by an amount that is not known
         # Each doubling saves about half of what the previous one saved, so all later ones

@@ -174,7 +174,7 @@ class Builder:
             raise Undecidable(self.notes.pop())
         method = self._stored.get("quant_method") if self._packed else None
         if not self._adapter:
-            require_trainable(workload, method)
+            require_trainable(workload)
         if profile.max_seq_len and not (workload.inputs and self._requested.seq_len is None):
             check_length(workload, self.config, profile.max_seq_len)
         check_abilities(workload, model, profile)
@@ -209,6 +209,8 @@ class Builder:
         if packing:
             self.notes.append(packing.note)
         if packing and packing.sizes:
+            if not (packing.unpacks or self._adapter):
+                require_trainable(self.workload, str(self._stored.get("quant_method")))
             load_packed(model, packing, torch_dtype(arithmetic(self.workload)), context)
         elif quantized and not _is_quantized(model):
             quantize(model, self._quantization(), context, stored=bool(self._stored))
@@ -226,7 +228,7 @@ class Builder:
     def _apply_generation_config(self, model: PreTrainedModel) -> None:
         if self.config is not None and self._source and model.can_generate():
             try:
-                model.generation_config = generation_config(self._source)
+                model.generation_config = generation_config(self._source, model.generation_config)
             except Undecidable:
                 if self.workload.mode == "generate":
                     self.notes.append(

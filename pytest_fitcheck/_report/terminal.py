@@ -98,8 +98,10 @@ def summary(run: Run, width: int, *, everything: bool) -> Iterator[Line]:
     if hidden := len(groups) - len(groups[:most_details]):
         yield f"{count(hidden, 'reason')} not shown; -v shows all", None
     notes = Counter(note for cases in tests.values() for c in cases.values() for note in c["notes"])
+    owners = {n: test for test, cases in tests.items() for c in cases.values() for n in c["notes"]}
     for note, number in notes.most_common(most_details):
-        yield from _wrapped(f"note ({count(number, 'case')}): {note}", width, "")
+        owner = f" ({owners[note]})" if number == 1 and len(tests) > 1 else ""
+        yield from _wrapped(f"note ({count(number, 'case')}): {note}{owner}", width, "")
     findings = list(run.findings())
     for finding in findings[:most_rows]:
         yield from _wrapped(finding, width, "", "yellow")
@@ -212,7 +214,8 @@ def single_case(case: DecisionRecord, fields: Mapping[str, object], width: int) 
     held = sorted(case["breakdown"].items(), key=lambda item: -item[1])
     parts = [f"{format_size(size)} {name.replace('_', ' ')}" for name, size in held if size > 0]
     if parts:
-        lines += _wrapped(f"the peak holds {', '.join(parts)}", width, "  ")
+        which = "healed, the peak" if case["changes"] else "the peak"
+        lines += _wrapped(f"{which} holds {', '.join(parts)}", width, "  ")
     if case["required_bytes"] is not None or len(case["attempts"]) > 1:
         lines += _attempt_table(attempt_rows(case), width)
     for note in case["notes"]:

@@ -64,6 +64,7 @@ def test_spawned(tmp_path): spawn("fail", tmp_path)
     assert fits["required_bytes"] > 6 * GIB  # with NCCL's buffers
     assert too_big["verdict"] == "too_big", too_big["reason"]
     assert too_big["required_bytes"] > 20 * GIB
+    assert "rank 1 ran out of memory, at rank.py:15" in too_big["reason"]
     for case in (failed, spawned):
         assert case["verdict"] == "unknown"
         assert "rank 1 raised KeyError: 'missing', at rank.py:11" in case["reason"]

@@ -58,6 +58,7 @@ def test_a_folder_of_shards_is_one_dataset(tmp_path, profile):
 def test_tokenized_rows_count_by_their_ids(profile):
     found = profile([{"input_ids": [31000] * n, "labels": [-100] * n} for n in range(1, 101)])
     assert (found.format, found.p95_tokens, found.estimated) == ("tokenized", 95, False)
+    assert profile([{"input_ids": [5] * 10, "labels": [3] * 900}]).max_tokens == 900
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,8 @@ def test_packed_weights_are_not_quantized_again_trained_or_sharded(stored):
     awq = stored(quant_method="awq", **INT4)
     assert "quantized with awq already" in simulate(awq.replace(precision="nf4")).message
     assert "add lora=True" in simulate(awq.replace(mode="train")).message
+    fp8 = stored(quant_method="fp8").replace(mode="train")
+    assert "fp8 weights cannot be trained" in simulate(fp8, "h100").message
     assert simulate(awq.replace(mode="train", lora=True)).outcome == "ok"
     assert "cannot be sharded" in simulate(awq.replace(parallel="fsdp", gpus=2)).message
 
@@ -164,6 +166,7 @@ def test_optimizers_go_by_the_trainers_names(tmp_path):
         return result.memory.breakdown["optimizer_state"], " ".join(result.notes)
 
     assert Workload(optimizer="adamw_torch_fused").optimizer == "adamw_fused"
+    assert Workload(optimizer=transformers.training_args.OptimizerNames.SGD).optimizer == "sgd"
     assert state("adamw_torch") == state("adamw")
     (paged, note), (resident, _) = state("paged_adamw_8bit"), state("adamw_bnb_8bit")
     assert paged < resident / 5

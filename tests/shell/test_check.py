@@ -12,6 +12,7 @@ from pytest_fitcheck.__main__ import main
 def test_it_prints_each_cards_answer_and_a_mark_to_paste(llama_8b):
     command = [sys.executable, "-m", "pytest_fitcheck", "check", llama_8b, "--target", "t4,l4"]
     options = ["--lora", "16", "--seq-len", "256", "--gradient-checkpointing", "--probe=simulate"]
+    options += ["--lora-targets", "q_proj,k_proj"]
     done = subprocess.run([*command, *options], capture_output=True, text=True)
     small, large = done.stdout.split("\n\n")
     assert (done.returncode, small.split()[:2], large.split()[:2]) == (
@@ -23,7 +24,7 @@ def test_it_prints_each_cards_answer_and_a_mark_to_paste(llama_8b):
     assert "requested" in small
     mark = eval(large.splitlines()[-1].strip("@ "))
     fields = {"seq_len": 256, "lora": 16, "gradient_checkpointing": True}
-    assert mark.kwargs == {"model": llama_8b, **fields}
+    assert mark.kwargs == {"model": llama_8b, "lora_targets": ["q_proj", "k_proj"], **fields}
 
 
 def test_json_has_a_decision_for_each_card(tiny, capsys):

@@ -84,7 +84,8 @@ class LayerMap:
         """Take a map that a library made for ``weights`` bytes, or raise ``Spills``."""
         if spilled := [name for name, place in found.items() if place in ("cpu", "disk")]:
             error = Spills(
-                f"{format_size(weights)} of weights do not fit {len(self.cards)} such cards, so "
+                f"{format_size(weights)} of weights do not fit {len(self.cards)} such cards, where "
+                "layers stay whole and room is kept for the largest, so "
                 f"{spilled[0] or 'the model'} and what follows would go to the CPU"
             )
             error.bytes_per_card = weights // len(self.cards)

@@ -109,7 +109,10 @@ class TensorSplitter:
         """Split a layer and the half of each LoRA adapter that shares its split dimension."""
         plain = isinstance(layer.base_layer, nn.Linear) and hasattr(layer, "lora_A")
         if not plain or getattr(layer, "lora_variant", None) or any(layer.use_dora.values()):
-            raise Undecidable(f"only plain LoRA on a linear layer is modelled under TP, not {name}")
+            raise Undecidable(
+                f"only plain LoRA on a linear layer is modelled under TP, and {name} has DoRA or "
+                "another variant, or is not linear"
+            )
         halves = layer.lora_B if style.startswith("colwise") else layer.lora_A
         for each in (layer.base_layer, *halves.values()):
             self._split_layer(each, style)
