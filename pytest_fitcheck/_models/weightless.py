@@ -55,7 +55,7 @@ def loading_no_weights(context: BuildContext) -> contextlib.AbstractContextManag
         model: transformers.PreTrainedModel = outline(cls, config, dtype, attention, context)
         if model.can_generate() and source is not None:
             with contextlib.suppress(Undecidable):
-                model.generation_config = generation_config(str(source))
+                model.generation_config = generation_config(str(source), model.generation_config)
         if stored and not settings:
             with context.tracked():
                 load_packed(model, packing_of(model, stored, context.choose), dtype, context)
