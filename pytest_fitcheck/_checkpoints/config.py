@@ -67,9 +67,10 @@ def generation_config(
     """
     file = read_file(model, GENERATION)
     if file is None:
-        return transformers.GenerationConfig.from_dict(
-            built.to_diff_dict() | main_file(model).values | {"_from_model_config": True}
-        )
+        values = built.to_diff_dict() | main_file(model).values | {"_from_model_config": True}
+        settings = transformers.GenerationConfig.from_dict(values)
+        settings._original_object_hash = hash(settings)  # as its from_pretrained does
+        return settings
     try:
         return transformers.GenerationConfig.from_dict(file.values)
     except (TypeError, ValueError) as error:
