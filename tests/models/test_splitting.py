@@ -46,6 +46,14 @@ def test_the_virtual_gpu_confirms_a_split_model_and_meta_agrees(parallel, fields
     assert meta.breakdown.keys() == virtual.breakdown.keys()
 
 
+@virtual_gpu
+@pytest.mark.slow
+def test_compiled_tensor_parallelism_overlaps_on_the_virtual_gpu():
+    config = small_config("llama", **WIDE | {"num_hidden_layers": 1})
+    decision = check(spread("tp", compile=True, overlap=True).replace(model=config), target="4xl4")
+    assert (decision.verdict, decision.engine) == ("fits", "virtual"), decision.notes
+
+
 def test_buckets_and_gathered_parameters_have_their_own_names():
     replica = simulate(spread("ddp")).memory.breakdown
     assert replica["buckets"] == pytest.approx(replica["weights"], rel=0.05)

@@ -75,6 +75,7 @@ class TensorSplitter:
         if self._tied:
             self._plan[head] = self._plan[head][0], "colwise_gather_output"
             self._plan[table] = self._plan[table][0], "embedding_rowwise"
+        self._feeds_compiled = table if workload.compile else None
         if head is not None and workload.loss_parallel:
             self._plan[head] = self._plan[head][0], "colwise_logits"
 
@@ -104,6 +105,9 @@ class TensorSplitter:
         parallelize_module(layer, self._mesh, self._styles[style]())
         for name, parameter in layer.named_parameters():
             parameter.requires_grad_(trained[name])
+        if layer is self._feeds_compiled:
+            # A compiled block that is given a pending collective's tensor breaks its backward.
+            layer.register_forward_hook(lambda module, args, output: output.clone())
 
     def _split_adapted(self, layer: LoraLinear, name: str, style: str) -> None:
         """Split a layer and the half of each LoRA adapter that shares its split dimension."""
