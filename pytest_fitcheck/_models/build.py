@@ -131,13 +131,13 @@ class Builder:
         model = self.survey()
         workload, context = self.workload, self._context
         self._check(model)
-        dense_so_far = not (self._stored or _is_quantized(model))
-        if is_sharded(workload) and dense_so_far:
+        staged = is_sharded(workload) and not (self._stored or _is_quantized(model))
+        if staged:
             context = context.staging()
         elif workload.parallel == "device_map":
             context.map_layers(workload.gpus or 1)
         adapter = self._adapter_config(model)
-        later = is_sharded(workload) and dense_so_far and self._quantized
+        later = staged and self._quantized
         model = self._on_device(model, context, pretrained, self._quantized and not later)
         convert = quantize_later(model, self._quantization(), self._context) if later else None
         self._note_assumptions(model, context)
@@ -172,15 +172,15 @@ class Builder:
         assert profile is not None
         if self._needs_own_code and self._dry_run:
             raise Undecidable(self.notes.pop())
-        method = self._stored.get("quant_method") if self._packed else None
-        if not self._adapter:
-            require_trainable(workload)
+        method = str(self._stored.get("quant_method")) if self._packed else None
+        if not self._adapter:  # other methods stay packed on some cards only
+            require_trainable(workload, method if method in ("awq", "gptq") else None)
         if profile.max_seq_len and not (workload.inputs and self._requested.seq_len is None):
             check_length(workload, self.config, profile.max_seq_len)
         check_abilities(workload, model, profile)
         if has_ranks(workload):
             own = profile.precision if profile.precision in QUANTIZED else workload.precision
-            stored = str(method) if method else own if self._quantized else None
+            stored = method or (own if self._quantized else None)
             check_ranks(workload, model, stored, profile.mixture_of_experts)
         elif workload.parallel and _is_quantized(model):
             raise Undecidable("a model that its function has quantized cannot be spread anew")

@@ -60,6 +60,8 @@ def test_packed_weights_are_not_quantized_again_trained_or_sharded(stored):
     awq = stored(quant_method="awq", **INT4)
     assert "quantized with awq already" in simulate(awq.replace(precision="nf4")).message
     assert "add lora=True" in simulate(awq.replace(mode="train")).message
+    with pytest.raises(ValueError, match="awq weights cannot be trained"):
+        load(awq.replace(mode="train", device="cpu"))
     fp8 = stored(quant_method="fp8").replace(mode="train")
     assert "fp8 weights cannot be trained" in simulate(fp8, "h100").message
     assert simulate(awq.replace(mode="train", lora=True)).outcome == "ok"
