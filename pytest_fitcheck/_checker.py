@@ -136,7 +136,7 @@ class Checker:
                 probe,
                 permissions=dataclasses.replace(permissions, unsafe=unsafe),
                 limits=self.settings.limits,
-                # A body has side effects, so it is not run for advice alone.
+                # A body may take minutes, so it is not run for advice alone.
                 explore=None if body else functools.partial(attempt, how=self._for_advice),
                 fallback=functools.partial(attempt, heals=True),
             )

@@ -5,6 +5,7 @@ Every pytest run loads this module, so it imports the rest only once fitcheck is
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 import pytest
@@ -23,6 +24,10 @@ if TYPE_CHECKING:
 def pytest_addoption(parser: pytest.Parser) -> None:
     options.add_to(parser)
     mark_decorator.install()  # before any conftest.py is imported
+    if "FITCHECK_SANDBOX" in os.environ:  # pytest's own finder hides the Hub client's import
+        from ._sandbox import hub_files
+
+        hub_files.install()
 
 
 def pytest_configure(config: pytest.Config) -> None:

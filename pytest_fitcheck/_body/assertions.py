@@ -1,7 +1,8 @@
 """Rewriting the user's code as it is imported, so that a body goes on where values are not real.
 
-A failed assertion is counted and passed over, and a loop that waits for an unreal value ends.
-Each line of a test also reports that it starts, which tells the line of the peak.
+Once the body has read a value that is not certain, a failed assertion is counted and passed over.
+A loop that waits for an unreal value ends. Each line of a test also reports that it starts,
+which tells the line of the peak.
 """
 
 from __future__ import annotations
@@ -18,6 +19,10 @@ HOOKS = "__fitcheck__"
 
 _ASSERTS = re.compile(r"assert|^fail(Unless|If|$)|^raises$|^warns$|^deprecated_call$", re.I)
 _TESTS = re.compile(r"_?test|set_?up", re.I)
+# Another function of such a name only makes the dry run more lenient with assertions.
+_CLOCKS = re.compile(
+    r"(time|perf_counter|monotonic|process_time)(_ns)?|(utc)?now|default_timer|timeit"
+)
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _BLOCKS = ("body", "orelse", "finalbody")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -46,15 +51,23 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
         if isinstance(node.test, ast.Constant):
             return self._passing_over(node, reports_errors=True)
+        self.generic_visit(node)
         self._note_assertion(node)
         node.test = ast.copy_location(_call("holds", node.test, self._place(node)), node.test)
         return node
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        self.generic_visit(node)
         if not _calls_assertion(node.value):
             return node
         self._note_assertion(node)
         return self._passing_over(node, reports_errors=_name_of(node.value) == "fail")
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        if _CLOCKS.fullmatch(_name_of(node)):
+            return ast.copy_location(_call("timed", node), node)
+        return node
 
     def visit_Raise(self, node: ast.Raise) -> ast.AST:
         raises_assertion = node.exc and _name_of(node.exc) == "AssertionError"

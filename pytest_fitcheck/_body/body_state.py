@@ -21,10 +21,13 @@ assertion_lines: set[str] = set()
 
 @dataclass
 class Observed:
-    """What one run of a body did. ``watching`` makes it."""
+    """What one run of a body did."""
 
     on_line: Callable[[str], None]
     count_guesses: Callable[[], int]
+    read_uncertain_tensor: Callable[[], bool]
+    uncertain: bool = False
+    """The body is known to have read a value that a card might not give."""
     failed_assertions: list[str] = field(default_factory=list)
     ended_loops: dict[str, int] = field(default_factory=dict)
     """The number of rounds after which each was ended."""
@@ -32,15 +35,22 @@ class Observed:
     """For each loop: its rounds in a row that read a guess, and the guesses so far."""
     expected_failures: int = 0
 
+    def pass_over(self, place: str) -> bool:
+        """Count a failed assertion and return true, unless all values read were certain."""
+        self.uncertain = self.uncertain or self.read_uncertain_tensor()
+        if self.uncertain:
+            self.failed_assertions.append(place)
+        return self.uncertain
+
 
 _current: Observed | None = None
 
 
 @contextlib.contextmanager
-def watching(on_line: Callable[[str], None], guesses: Callable[[], int]) -> Iterator[Observed]:
+def watching(observed: Observed) -> Iterator[Observed]:
     """Make the rewritten code take effect. Outside this context, it acts as it was written."""
     global _current
-    _current = Observed(on_line, guesses)
+    _current = observed
     try:
         yield _current
     finally:
@@ -54,17 +64,22 @@ def line_starts(place: str) -> None:
 
 
 def holds(value: object, place: str) -> object:
-    """Return what an ``assert`` statement is to test: true, whatever the value."""
+    """Return what an ``assert`` statement is to test: true, if its failure is passed over."""
     observed = _observed()
     if observed is None or observed.expected_failures:
         return value
-    if not value:
-        observed.failed_assertions.append(place)
-    return True
+    return bool(value) or observed.pass_over(place)
+
+
+def timed(value: object) -> object:
+    """Return what a clock gave, and note that the body has read a time."""
+    if observed := _observed():
+        observed.uncertain = True
+    return value
 
 
 def passed_over(place: str, reports_errors: bool) -> bool:
-    """Return whether the error being handled is a failed assertion, and count it if so.
+    """Return whether the error being handled is a failed assertion to pass over, and count it.
 
     A statement that ``reports_errors``, such as ``self.fail()`` in an ``except`` block, stands for
     the error that led to it.
@@ -79,7 +94,8 @@ def passed_over(place: str, reports_errors: bool) -> bool:
     failed = isinstance(error, AssertionError) or str(error).startswith("DID NOT ")
     if not (failed and by_a_check) or (reports_errors and error.__context__):
         return False
-    observed.failed_assertions.append(place)
+    if not observed.pass_over(place):
+        return False
     traceback.clear_frames(error.__traceback__)  # they hold the tensors that were compared
     return True
 

@@ -17,7 +17,7 @@ from .._models.libraries import drop_quantization_tables
 from .._user_code.torch_settings import apply_settings, current_settings
 from .._virtual import runtime
 from .._virtual.machine import Peak, read_peaks
-from .journal import scratch_folder
+from .folders import scratch_folder
 
 SMALL_BYTES = 8 * MIB
 """What libraries keep in caches of their own is less than this, and is no leak."""

@@ -19,7 +19,7 @@ from .._core.after_import import after_import, replace_everywhere
 from .._core.files import write_atomically
 from .._core.units import MIB
 from .._virtual import hollow, runtime, values
-from . import journal
+from .folders import scratch_folder
 from .headers import SHAPES_KEY, hollow_copy
 from .host_memory import blank
 
@@ -29,33 +29,9 @@ _NOTE = b"checkpoints, of which only the shapes were read"
 
 @functools.cache
 def install() -> None:
-    """Patch the functions of torch, safetensors and numpy that save and load tensors."""
-    journal.follow_copies()
+    """Patch the functions of torch and safetensors that save and load tensors."""
     after_import("safetensors.torch", _patch_safetensors)
-    after_import("numpy", _patch_numpy)
-    after_import("datasets", _disable_caching)
-    compat.intercept_checkpoints(_ArchiveWriter, _ArchiveReader, journal.will_write)
-
-
-def _disable_caching(datasets: ModuleType) -> None:
-    """Keep ``Dataset.map`` from caching a model's outputs, which a real run would find."""
-    if hasattr(datasets, "disable_caching"):  # the project may have a module of that name
-        datasets.disable_caching()
-
-
-def _patch_numpy(numpy: ModuleType) -> None:
-    def listing(save: Callable[..., None], suffix: str) -> Callable[..., None]:
-        @functools.wraps(save)
-        def replacement(file: object, *args: object, **kwargs: object) -> None:
-            named = isinstance(file, str | os.PathLike) and os.fspath(file)
-            if values.guesses.reads or hollow.seen:
-                journal.will_write(named.removesuffix(suffix) + suffix if named else file)
-            save(file, *args, **kwargs)
-
-        return replacement
-
-    for name, suffix in (("save", ".npy"), ("savez", ".npz"), ("savez_compressed", ".npz")):
-        setattr(numpy, name, listing(getattr(numpy, name), suffix))
+    compat.intercept_checkpoints(_ArchiveWriter, _ArchiveReader)
 
 
 def _patch_safetensors(module: ModuleType) -> None:
@@ -71,7 +47,6 @@ def _patch_safetensors(module: ModuleType) -> None:
         empty = {name: torch.empty(0, dtype=tensors[name].dtype, device="cpu") for name in shapes}
         if shapes:
             metadata = {**(metadata or {}), SHAPES_KEY: json.dumps(shapes)}
-        journal.will_write(filename)
         save_file({**tensors, **empty}, filename, metadata)
 
     def open_file(
@@ -96,7 +71,7 @@ def _is_unreal(tensor: object) -> bool:
 
 def _hollow_copy_of(path: Path) -> Path:
     version = repr((path.resolve(), path.stat().st_mtime_ns, path.stat().st_size))
-    copy = journal.scratch_folder() / "local" / hashlib.sha256(version.encode()).hexdigest()
+    copy = scratch_folder() / "local" / hashlib.sha256(version.encode()).hexdigest()
     if not copy.exists():
         with path.open("rb") as file:
             content = hollow_copy(lambda at, count: os.pread(file.fileno(), count, at), str(path))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -16,11 +18,19 @@ from .._core.result import SIMULATED, VIRTUAL, Memory, Outcome, Result
 from .._core.units import format_size
 from .._tracing.guesses import undecided
 from .._virtual import runtime, values
-from .._virtual.findings import CONTEXT_NOTE, Findings, listed, read_findings
+from .._virtual.findings import (
+    CONTEXT_NOTE,
+    Findings,
+    Refusal,
+    describe_refusals,
+    listed,
+    log_size,
+    read_findings,
+)
 from .._virtual.machine import Peak
 from . import body_state, generation, host_memory
 from .cards import SMALL_BYTES, Cards, seed_generators
-from .journal import scratch_folder
+from .folders import private_folder, scratch_folder
 from .meter import BodyMeter
 from .processes import Started
 
@@ -56,6 +66,7 @@ class _Run:
     """The places, outside assertions, at which it read values that are not real."""
     overflows: bool
     refusals: int
+    """How often a card's allocator ran out of memory."""
 
 
 class BodyDryRun:
@@ -69,25 +80,30 @@ class BodyDryRun:
         """The last body left this process unfit for another."""
         self.starts_processes = False
         self._device = device
-        self._inherited_bytes = self._bodies = 0
+        self._inherited_bytes = 0
+        self._was_refused = False
         self._refusals_until_unlimited = 0
         self._observes_refusals = False
+        self._imports_were_uncertain = read_findings(scratch_folder()).uncertain
         values.guesses.harmless = body_state.assertion_lines
 
-    def result(self, execute: Callable[[], Ending]) -> Result:
+    def result(self, execute: Callable[[], Ending], *, is_first: bool) -> Result:
         """Return the outcome of the body that ``execute`` runs, with its fixtures.
 
-        Raise ``NeedsNewProcess`` if the outcome may be due to an earlier body.
+        Raise ``NeedsNewProcess`` if the outcome may be due to an earlier test, which it is not for
+        the test that ``is_first`` in this process.
         """
         self.leaked_bytes, self.starts_processes = 0, False
-        is_first, self._bodies = not self._bodies, self._bodies + 1
         runs = [self._run_to_the_end(execute, generous=True)]
-        tainted = runs[0].overflows and self._inherited_bytes
+        tainted = (runs[0].overflows and self._inherited_bytes) or _misses_leftovers(runs[0])
+        # A fixture or a cache may hold what an earlier test concluded from a refusal.
+        tainted = tainted or (self._was_refused and not runs[0].findings.refused)
+        self._was_refused |= bool(runs[0].findings.refused)
         if not is_first and (tainted or _NEEDS_NEW_PROCESS.search(runs[0].ending.error or "")):
             raise NeedsNewProcess
         first = runs[0]
         may_differ = not first.ending.error or first.overflows or first.ending.refuses_values
-        if first.guessed_at and may_differ and not self.is_spent:
+        if first.guessed_at and may_differ and not (self.is_spent or first.findings.refused):
             runs.append(self._run_to_the_end(execute, generous=False))
         self._inherited_bytes = sum(self.cards.empty()) if not self.is_spent else 0
         return _combined(runs)
@@ -95,7 +111,7 @@ class BodyDryRun:
     def _run_to_the_end(self, execute: Callable[[], Ending], *, generous: bool) -> _Run:
         """Run, and after an overflow run again on cards that refuse nothing, to learn the need."""
         capped = self._run(execute, generous=generous)
-        if not capped.overflows:
+        if not capped.overflows or capped.findings.refused:
             return capped
         more = max(capped.memory.required_bytes, (self._device.total_bytes or 0) + 1)
         memory = dataclasses.replace(capped.memory, required_bytes=more, at_least=True)
@@ -115,7 +131,7 @@ class BodyDryRun:
             memory = dataclasses.replace(
                 whole.memory, required_bytes=need, at_least=bool(whole.ending.error)
             )
-        findings = dataclasses.replace(whole.findings, failed=capped.findings.failed)
+        findings = dataclasses.replace(whole.findings, failed=capped.findings.failed, refused=())
         return dataclasses.replace(
             whole, ending=capped.ending, memory=memory, findings=findings, overflows=True
         )
@@ -134,7 +150,7 @@ class BodyDryRun:
 
     def _run(self, execute: Callable[[], Ending], *, generous: bool, capped: bool = True) -> _Run:
         folder, guesses = scratch_folder(), values.guesses
-        start, refused = (folder / "findings").stat().st_size, self.cards.refusals()
+        start, refused = log_size(folder), self.cards.refusals()
         inherited = self.cards.empty()
         runtime.forget_findings()
         host_memory.restart_budget()
@@ -142,11 +158,13 @@ class BodyDryRun:
         guesses.reads.clear()
         seed_generators()
         meter, started = BodyMeter(self.cards.kept_bytes), Started()
-        with (
-            meter.running(),
-            started.watching(),
-            body_state.watching(meter.line_starts, guesses.reads.total) as observed,
-        ):
+        observed = body_state.Observed(
+            meter.line_starts,
+            guesses.reads.total,
+            lambda: read_findings(folder, start).uncertain,
+            uncertain=self._imports_were_uncertain,
+        )
+        with meter.running(), started.watching(), body_state.watching(observed):
             ending = execute()
         peaks, findings = self.cards.peaks(), read_findings(folder, start)
         self.starts_processes |= bool(started)
@@ -213,14 +231,48 @@ class BodyDryRun:
         return max(choices, key=lambda choice: choice[0].required_bytes)
 
 
+def stopped(refusals: Sequence[Refusal], error: str | None = None) -> Result:
+    """Return ``unknown`` for a test whose verdict may hang on what the sandbox refused."""
+    message = "; ".join(filter(None, [describe_refusals(refusals), error]))
+    return Result(outcome=Outcome.UNKNOWN, source=SIMULATED, engine=VIRTUAL, message=message)
+
+
+def _refusals_that_count(run: _Run) -> tuple[Refusal, ...]:
+    """Return those that the body knew of, and a library's too if the body then stopped early."""
+    stopped_early = run.ending.skipped is not None or (run.ending.error and not run.overflows)
+    return run.findings.refused or (run.findings.aside if stopped_early else ())
+
+
+def _misses_leftovers(run: _Run) -> bool:
+    """Return whether a body may have failed because this process remembers a dropped file.
+
+    The Hub's client looks for its caches anew in each call, so those do not count.
+    """
+    if run.ending.skipped is None and (not run.ending.error or run.overflows):
+        return False
+    constants = sys.modules.get("huggingface_hub.constants")
+    caches = [constants.HF_HOME, constants.HF_HUB_CACHE] if constants else []
+    folders = [private_folder() / "hub", *(Path(cache).resolve() for cache in caches)]
+    return any(
+        not any(path.is_relative_to(folder) or folder.is_relative_to(path) for folder in folders)
+        for path in map(Path, run.findings.missed)
+        if "__pycache__" not in path.parts
+    )
+
+
 def _combined(runs: list[_Run]) -> Result:
     """Return the result of the costlier guess, unless the guesses disagree on whether it fits."""
+    for run in runs:
+        if refusals := _refusals_that_count(run):
+            return stopped(refusals, run.ending.error)
     possible = [run for run in runs if run.overflows or not run.ending.error]
     if not possible or (runs[0] not in possible and not runs[0].ending.refuses_values):
         possible = runs[:1]
     run = max(possible, key=lambda run: (run.overflows, run.memory.required_bytes))
     places = tuple(dict.fromkeys(place for each in runs for place in each.guessed_at))
     notes = [*run.notes, *run.findings.notes(), *_guess_notes(places)]
+    if run.findings.aside:
+        notes.append(f"the test went on, though {describe_refusals(run.findings.aside)}")
     if run.memory.required_bytes:
         notes.append(CONTEXT_NOTE)
     result = Result(

@@ -43,7 +43,7 @@ def _guessing(criterion: type) -> type:
 
     def stops(self: Any, input_ids: Tensor, *args: object, **kwargs: object) -> Tensor:
         real: Tensor = criterion.__call__(self, input_ids, *args, **kwargs)
-        if values.state_of(input_ids) == runtime.REAL:
+        if values.state_of(input_ids) >= runtime.INEXACT:
             return real
         goes_on = values.guesses.read(PLACE) or input_ids.shape[-1] < self.fitcheck_min_length
         return torch.full_like(real, not goes_on)

@@ -32,6 +32,7 @@ _ALLOCATORS = {"empty", "empty_strided"}
 _NO_VALUES = {"set_", "resize_", "as_strided_", "is_set_to", "is_pinned", "_efficientzerotensor"}
 # A test's own data stays real up to these sizes: one tensor, and all that a test fills.
 _MAX_FILL_BYTES, _FILL_BUDGET = 128 * MIB, 512 * MIB
+_PLAIN = (Tensor, torch.nn.Parameter)  # a subclass may have no storage
 _LARGE = values.MAX_FLOAT_BYTES
 _NOTE = b"large tensors on the host, which were left unwritten and read as zeros"
 
@@ -43,6 +44,8 @@ def install() -> None:
     """Wrap the kernels that make and fill host tensors, and all others once one is hollow."""
     hollow.on_first.append(lambda: _wrap_kernels(lambda name: name not in _FILLERS | _ALLOCATORS))
     _wrap_kernels(lambda name: name in _FILLERS | _ALLOCATORS)
+    for name in ("tolist", "numpy"):
+        setattr(Tensor, name, _noting_hollow_reads(getattr(Tensor, name)))
 
 
 def restart_budget() -> None:
@@ -65,6 +68,22 @@ def blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
                 numbers.normal_(0, 0.02, generator=torch.Generator().manual_seed(numbers.numel()))
             tensor.copy_(numbers)
     return hollow.make_hollow(tensor)
+
+
+def _noting_hollow_reads(method: Callable[..., object]) -> Callable[..., object]:
+    """Wrap a method that hands a tensor's values to Python without calling a kernel."""
+
+    @functools.wraps(method)
+    def read(tensor: Tensor, *args: object, **kwargs: object) -> object:
+        if (
+            not torch.compiler.is_compiling()
+            and type(tensor) in _PLAIN
+            and hollow.is_hollow(tensor)
+        ):
+            values.note_uncertain_read()
+        return method(tensor, *args, **kwargs)
+
+    return read
 
 
 def _wrap_kernels(wanted: Callable[[str], bool]) -> None:

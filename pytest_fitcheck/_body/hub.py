@@ -20,8 +20,8 @@ from .._core.after_import import after_import, replace_everywhere
 from .._core.errors import Undecidable
 from .._core.files import write_atomically
 from .._core.units import MIB
-from . import journal
-from .headers import hollow_copy
+from .folders import private_folder, scratch_folder
+from .headers import Read, hollow_copy
 
 _OTHER_WEIGHTS = {".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".onnx_data", ".h5", ".ot"}
 _OTHER_WEIGHTS |= {".msgpack", ".tflite", ".npz"}
@@ -78,12 +78,10 @@ class _Downloads:
             headers = self._module.build_hf_headers(token=given.get("token"))
             same_host = urlsplit(found.location).netloc == urlsplit(url).netloc
             read = functools.partial(_read_range, found.location, headers if same_host else {})
-            content = hollow_copy(read, name)
+            content = _hollow_content(read, name, f"{url} {found.commit_hash}")
             for each in (revision, found.commit_hash):
                 write_atomically(_stand_in(given["repo_id"], name, each), content, durable=False)
         if local_dir:
-            Path(local_dir, name).parent.mkdir(parents=True, exist_ok=True)
-            journal.will_write(Path(local_dir, name))
             write_atomically(Path(local_dir, name), path.read_bytes(), durable=False)
             return str(Path(local_dir, name))
         return str(path)
@@ -144,10 +142,18 @@ def _stand_in(repo_id: str, name: str, revision: str | None) -> Path:
     revision = revision or "main"
     if not revision.isalnum():
         revision = hashlib.sha256(revision.encode()).hexdigest()
-    folder = journal.scratch_folder() / "hub" / repo_id.replace("/", "--") / "snapshots" / revision
+    folder = private_folder() / "hub" / repo_id.replace("/", "--") / "snapshots" / revision
     if not (folder / name).resolve().parent.is_relative_to(folder.parent.resolve()):
         return folder / hashlib.sha256(os.fsencode(name)).hexdigest()
     return folder / name
+
+
+def _hollow_content(read: Read, name: str, version: str) -> bytes:
+    """Return a file's hollow copy, which is fetched once for all of this machine's tests."""
+    kept = scratch_folder() / "hollow" / hashlib.sha256(version.encode()).hexdigest()
+    if not kept.exists():
+        write_atomically(kept, hollow_copy(read, name), durable=False)
+    return kept.read_bytes()
 
 
 def _read_range(url: str, headers: dict[str, str], start: int, count: int) -> bytes:

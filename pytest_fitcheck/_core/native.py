@@ -32,9 +32,13 @@ def find_compiler() -> tuple[str, ...]:
 
 
 def built_once(
-    name: str, sources: Sequence[Path], build: Callable[[Path], None], options: Sequence[str] = ()
+    name: str,
+    sources: Sequence[Path],
+    build: Callable[[Path], None],
+    options: Sequence[str] = (),
+    product: str = "*.so",
 ) -> Path:
-    """Return a cached folder of compiled code, calling ``build`` to fill it if there is none.
+    """Return a cached folder of compiled code, calling ``build`` if it has no ``product``.
 
     The cache key covers the sources, the options and the platform. The folder is renamed into
     place, so no process sees it half built. Raise ``Unsupported`` if it cannot be made.
@@ -46,9 +50,9 @@ def built_once(
         key.update(path.read_bytes())
     folder = _private_folder() / f"{name}-{key.hexdigest()[:16]}"
     try:
-        if not any(folder.glob("*.so")):
+        if not any(folder.glob(product)):
             with filelock.FileLock(folder.with_suffix(".lock")):
-                if not any(folder.glob("*.so")):
+                if not any(folder.glob(product)):
                     draft = folder.with_suffix(".draft")
                     shutil.rmtree(draft, ignore_errors=True)
                     draft.mkdir(mode=0o700)

@@ -53,6 +53,11 @@ def activate(config: pytest.Config) -> None:
     config.add_cleanup(meter.stop)
     if options.probe == "virtual" or settings.body:
         _require_virtual_gpu(settings, machine)
+    if settings.body and not config.option.collectonly:
+        from .._sandbox.launcher import why_no_sandbox
+
+        if cause := why_no_sandbox(settings.allowed, "--fitcheck-allow"):
+            raise pytest.UsageError(f"--fitcheck-body: {cause}")
 
     # pytest calls the last of these first, so a test is set up from the bottom of the list.
     hooks = [TimeoutHooks(), MeteringHooks(settings, machine, meter), CurrentCardHooks()]
@@ -60,7 +65,7 @@ def activate(config: pytest.Config) -> None:
         from .hooks.scheduling import SchedulingHooks
 
         hooks.append(SchedulingHooks(settings, machine, queue, meter))
-    fit_check = FitCheckHooks(settings, checker, MarkedBodies(config, checker, progress))
+    fit_check = FitCheckHooks(settings, checker, MarkedBodies(config, settings, checker, progress))
     hooks.append(fit_check)
     if settings.body and not config.option.collectonly:
         from .bodies.plan import BodyPlanHooks

@@ -18,6 +18,10 @@ OPTIONS: dict[str, tuple[str | None, str]] = {
         None,
         "plan by dry-running each test's own body on the targets' virtual cards",
     ),
+    "fitcheck_allow": (
+        "LIST",
+        "paths, HOST:PORTs and socket files that a body's dry run may really use; or all",
+    ),
     "fitcheck_target": ("CARDS", "decide for these cards, such as t4,a100-80gb or 2xt4"),
     "fitcheck_memory": ("SIZE", "cap the device's capacity, as in 2GiB"),
     "fitcheck_probe": ("HOW", "simulate, virtual, real, or auto (default): simulate, then confirm"),

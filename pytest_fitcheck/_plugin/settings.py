@@ -17,6 +17,7 @@ from .._decide.fallback_search import Limits
 from .._engines import PROBES
 from .._hardware.catalogue import catalogue, parse_target
 from .._hardware.requirement import parse_requirement
+from .._sandbox.allowed import Allowed, parse_allowed
 from .hooks.lanes import LaneHooks, read_lanes
 from .reading import Reader, a_share, name_list, one_of, seconds, whole_number, writable
 
@@ -28,6 +29,7 @@ class Settings:
     checker: CheckerSettings
     plan: bool
     body: bool
+    allowed: Allowed
     targets: tuple[str, ...]
     heal: str
     json_path: Path | None
@@ -86,6 +88,7 @@ def read_settings(config: pytest.Config) -> Settings:
         checker=checker,
         plan=plan,
         body=body,
+        allowed=_allowed(read),
         targets=targets,
         heal=read("fitcheck_heal", _heal, "safe"),
         json_path=read.output("fitcheck_json"),
@@ -103,6 +106,13 @@ def read_settings(config: pytest.Config) -> Settings:
         cpu_metering=read("fitcheck_cpu_metering", bool, True),
         wait=read("fitcheck_wait", seconds, 1800.0),
     )
+
+
+def _allowed(read: Reader) -> Allowed:
+    def parse(text: str) -> Allowed:
+        return parse_allowed(name_list(text), lambda path: read.resolve("fitcheck_allow", path))
+
+    return read("fitcheck_allow", parse, Allowed())
 
 
 def _heal(text: str) -> str:

@@ -6,6 +6,7 @@ import argparse
 import os
 import signal
 import sys
+from pathlib import Path
 
 from .._core.errors import InvalidInput, Unsupported
 from .._hardware.catalogue import catalogue, parse_target
@@ -17,10 +18,18 @@ def main(arguments: list[str]) -> int:
     """Return the command's exit status. A usage error exits with 2."""
     run = argparse.ArgumentParser(
         prog="python -m pytest_fitcheck run",
-        usage="%(prog)s --target CARDS -- COMMAND...",
-        description="Run a command and its children on virtual cards, and print each card's peak.",
+        usage="%(prog)s --target CARDS [--allow LIST] -- COMMAND...",
+        description="Run a command and its children on virtual cards, and print each card's peak. "
+        "The files that it writes are dropped, and of the network it gets only downloads.",
     )
     run.add_argument("--target", required=True, metavar="CARDS", help="such as t4 or 2xl4")
+    run.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="LIST",
+        help="paths, HOST:PORTs and socket files that the command may really use; or all",
+    )
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND")
     options = run.parse_args(arguments)
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
@@ -30,10 +39,20 @@ def main(arguments: list[str]) -> int:
         run.error("--target takes one kind of NVIDIA card, such as t4 or 2xl4")
 
     from .._plugin.ini_cards import cards_in_ini_file
-    from .._virtual.command import run_command
+    from .._plugin.reading import name_list
+    from .._sandbox.allowed import parse_allowed
+    from .._sandbox.command import run_command
+    from .._sandbox.launcher import why_no_sandbox
+    from .._virtual.build import built_folder
 
     try:
-        status = run_command(command, parse_target(options.target, catalogue(cards_in_ini_file())))
+        target = parse_target(options.target, catalogue(cards_in_ini_file()))
+        entries = name_list(",".join(options.allow))
+        allowed = parse_allowed(entries, lambda path: Path(path).expanduser())
+        built_folder()  # a missing compiler is not to be blamed on the sandbox
+        if cause := why_no_sandbox(allowed, "--allow"):
+            run.error(f"{cause} (under pytest, that is --fitcheck-allow=all)")
+        status = run_command(command, target, allowed)
     except InvalidInput as error:
         run.error(str(error))
     except Unsupported as error:

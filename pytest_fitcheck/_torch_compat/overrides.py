@@ -104,23 +104,17 @@ def card_view(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def intercept_checkpoints(
-    writer: Callable[[object], object],
-    reader: Callable[[object], object],
-    before_save: Callable[[object], None],
+    writer: Callable[[object], object], reader: Callable[[object], object]
 ) -> None:
     """Wrap the archives that ``torch.save`` and ``torch.load`` use, for the life of the process.
 
-    ``before_save`` gets the path or the file. A load with ``mmap=True`` uses ``reader`` too.
+    A load with ``mmap=True`` uses ``reader`` too.
     """
     module = vars(torch.serialization)
-    save, load, open_writer = module["_save"], module["_load"], module["_open_zipfile_writer"]
-
-    def opening(file: object) -> object:
-        before_save(file)
-        return open_writer(file)
+    save, load = module["_save"], module["_load"]
 
     def loading(archive: object, *args: object, **options: object) -> object:
         return load(reader(archive), *args, **{**options, "overall_storage": None})
 
-    module["_open_zipfile_writer"], module["_load"] = opening, loading
+    module["_load"] = loading
     module["_save"] = lambda value, archive, *args: save(value, writer(archive), *args)

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._tracing.guesses import INDEX_OUTPUTS, chosen_indices
 from .._tracing.operators import tensors_in
 from . import values
-from .runtime import ALL_FALSE, ALL_TRUE, ASSUMED, REAL
+from .runtime import ALL_FALSE, ALL_TRUE, ASSUMED, INEXACT
 
 _NEVER_TRUE = {"isnan", "isposinf", "isneginf"}
 _BOTH = {"mul", "mul_", "bitwise_and", "bitwise_and_", "logical_and", "all"}
@@ -85,7 +85,7 @@ def would_assert(name: str, args: Sequence[object]) -> bool:
     if not isinstance(source, Tensor):
         return False
     if name == "_assert_async":
-        return values.state_of(source) == REAL and not values.on_host(source).all()
+        return values.state_of(source) >= INEXACT and not values.on_host(source).all()
     if name in _LOSSES:
         classes = source.shape[min(source.dim() - 1, 1)]
         return _outside(second, 0, classes, ignored=args[4])
@@ -98,7 +98,7 @@ def would_assert(name: str, args: Sequence[object]) -> bool:
 
 
 def _outside(indices: object, low: int, high: int, ignored: object = None) -> bool:
-    if not isinstance(indices, Tensor) or values.state_of(indices) != REAL:
+    if not isinstance(indices, Tensor) or values.state_of(indices) < INEXACT:
         return False
     known = values.on_host(indices)
     wrong = (known < low) | (known >= high)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from .._allocator.runtime import NCCL_NOTE
 
@@ -16,9 +19,17 @@ CONTEXT_NOTE = (
 )
 
 
+class Refusal(NamedTuple):
+    """Something that the sandbox did not let through."""
+
+    cure: str
+    """What the user would have to allow."""
+    what: str
+
+
 @dataclass(frozen=True)
 class Findings:
-    """Made by ``read_findings`` from the log that ``native/findings.c`` writes."""
+    """Made by ``read_findings`` from the log that ``native/findings.c`` and the sandbox write."""
 
     lacking: tuple[str, ...] = ()
     """The functions that were called and are not implemented."""
@@ -36,6 +47,14 @@ class Findings:
     """The errors that ended processes which a body started, earliest first."""
     stuck: tuple[str, ...] = ()
     """The collectives that could not end, each with its cause."""
+    uncertain: bool = False
+    """A value was read that a card might not give: a guess, a draw, a rounded result or a time."""
+    refused: tuple[Refusal, ...] = ()
+    """The refusals that may have changed what the program did."""
+    aside: tuple[Refusal, ...] = ()
+    """The refusals that only a library got to know of, such as those of its telemetry."""
+    missed: tuple[str, ...] = ()
+    """The paths that were looked for in vain, because an earlier test's files were dropped."""
 
     def notes(self) -> list[str]:
         """Return a sentence on what is lacking, and one on each kind of memory left out."""
@@ -47,11 +66,16 @@ class Findings:
 
 def read_findings(folder: Path, start: int = 0) -> Findings:
     """Return what the processes of a machine have logged, from byte ``start`` on."""
-    lines = (folder / "findings").read_bytes()[start:].decode("utf-8", "replace").splitlines()
+    with (folder / "findings").open("rb") as log:
+        log.seek(start)
+        lines = log.read().decode("utf-8", "replace").split("\n")
     entries = [line.partition(" ") for line in dict.fromkeys(lines)]
 
     def texts(wanted: str) -> tuple[str, ...]:
         return tuple(text for kind, _, text in entries if kind == wanted)
+
+    def refusals(wanted: str) -> tuple[Refusal, ...]:
+        return tuple(Refusal(*text.partition("\t")[::2]) for text in texts(wanted))
 
     return Findings(
         lacking=texts("lacks"),
@@ -63,7 +87,25 @@ def read_findings(folder: Path, start: int = 0) -> Findings:
         has_nccl=bool(texts("nccl")),
         failed=texts("failed"),
         stuck=texts("stuck"),
+        uncertain=bool(texts("uncertain") or texts("assumed") or texts("timed")),
+        refused=refusals("refused"),
+        aside=refusals("aside"),
+        missed=texts("missed"),
     )
+
+
+def log_size(folder: Path) -> int:
+    """Return the ``start`` from which ``read_findings`` gives only what is logged after now."""
+    return (folder / "findings").stat().st_size
+
+
+def describe_refusals(refusals: Sequence[Refusal], option: str = "--fitcheck-allow") -> str:
+    """Return what the sandbox refused, and the value of ``option`` that lets it through."""
+    named = list(dict.fromkeys(refusals))
+    cures = list(dict.fromkeys(refusal.cure for refusal in named[:_MAX_NAMED]))
+    value = "all" if "all" in cures else shlex.quote(",".join(cures))
+    what = listed(tuple(refusal.what for refusal in named))
+    return f"the sandbox refused {what}; {option}={value} lets that through"
 
 
 def take_waits(folder: Path) -> tuple[str, ...]:

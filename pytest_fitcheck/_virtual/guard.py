@@ -7,14 +7,10 @@ the standard library, so that it starts at once.
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import shutil
 import sys
 from pathlib import Path
-
-JOURNAL = "journal"
-"""A file in the machine's folder. Each line has a path to remove, and a backup to put there."""
 
 
 def _kill_processes(variable: str, folder: str) -> None:
@@ -29,24 +25,17 @@ def _kill_processes(variable: str, folder: str) -> None:
                     found = True
 
 
-def undo_journal(folder: Path) -> None:
-    """Remove the checkpoints that dry runs saved, and put back the files that they replaced."""
-    journal = folder / JOURNAL
-    for line in reversed(journal.read_bytes().splitlines() if journal.exists() else []):
-        with contextlib.suppress(OSError, ValueError):
-            name, backup = json.loads(line)
-            path = Path(name)
-            if backup:
-                Path(backup).replace(path)
-            elif path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink()
-    journal.unlink(missing_ok=True)
+def remove_folder(folder: Path) -> None:
+    """Remove a folder, whatever modes a dry run has given to those in it."""
+    for parent, names, _ in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            with contextlib.suppress(OSError):
+                if not path.is_symlink():
+                    path.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
     sys.stdin.read()
     _kill_processes(sys.argv[1], sys.argv[2])
-    undo_journal(Path(sys.argv[2]))
-    shutil.rmtree(sys.argv[2], ignore_errors=True)
+    remove_folder(Path(sys.argv[2]))

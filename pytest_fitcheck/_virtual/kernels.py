@@ -17,7 +17,7 @@ from .. import _torch_compat as compat
 from .._tracing.operators import info_of, tensors_in
 from . import hollow, host_kernels, runtime, values
 from .assumptions import HAS_ASSUMPTION, MAY_ASSERT, assume_result, would_assert
-from .runtime import ASSUMED, UNKNOWN, UNWRITTEN, thread
+from .runtime import ASSUMED, INEXACT, UNKNOWN, UNWRITTEN, thread
 
 _Arguments = Sequence[object]
 _Keywords = dict[str, object]
@@ -26,6 +26,8 @@ _NO_VALUES = {"record_stream", "is_set_to", "_efficientzerotensor", "is_pinned",
 _ALLOCATORS = {"empty", "empty_strided"}
 # These replace their first argument without reading it.
 _OVERWRITERS = {"copy_", "fill_", "zero_", "_foreach_zero_", "_foreach_copy_"}
+# These only move or repeat numbers, so a card gives the same bits even for floats.
+_EXACT = {*_OVERWRITERS, "cat", "index", "index_select", "gather", "flip", "where", "masked_fill_"}
 # Their kernels read the size of their result back from the card.
 _COUNTERS = {"nonzero", "_unique", "_unique2", "unique_consecutive"}
 _COUNTERS_BY_DIMENSION = {"unique_dim", "unique_dim_consecutive"}
@@ -263,6 +265,8 @@ class _Follower:
         ]
         result = self._launch_computed(keys, args, kwargs)
         made = [t for t in tensors_in(result) if not any(t is other for other in written)]
+        if self._is_inexact([*made, *written]):
+            state = min(state, INEXACT)
         dense = all(tensor.is_cpu or values.is_dense_on_card(tensor) for tensor in made)
         with compat.below_autograd():
             expected = None
@@ -286,6 +290,12 @@ class _Follower:
             return result
         return self._number(result, expected, state)
 
+    def _is_inexact(self, outputs: list[Tensor]) -> bool:
+        """Return whether a card would draw other numbers, or may round these otherwise."""
+        if self._info.is_random or self._name in _EXACT:
+            return self._info.is_random
+        return any(tensor.is_floating_point() or tensor.is_complex() for tensor in outputs)
+
     def _compute(self, args: _Arguments, kwargs: _Keywords) -> object:
         """Return the CPU's result, or ``None`` if it has no such kernel or refuses the values."""
         exact = (
@@ -308,6 +318,8 @@ class _Follower:
             return result  # a choice of kernel, say
         if (expected is None or state == ASSUMED) and not thread.computing:
             values.guesses.read()
+        elif state == INEXACT and not thread.computing:
+            values.note_uncertain_read()
         return result if expected is None else expected
 
     def _assume(

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import os
 import struct
-import subprocess
-import sys
-import tempfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,8 +13,8 @@ from .._allocator.runtime import NCCL_BYTES
 from .._core.device import VIRTUAL_GPU_VARIABLE, Device
 from .._core.errors import Unsupported
 from .._hardware.chips import chip_of
-from . import guard
 from .build import LIBRARY, built_folder
+from .scratch import ScratchFolder
 
 MAX_CARDS = 1024
 # The layout of Machine in native/virtual_gpu.h.
@@ -52,14 +49,8 @@ class VirtualMachine:
             raise Unsupported(f"one machine has at most {MAX_CARDS:,} cards; name fewer")
         self.library_folder = built_folder()
         self._count = count
-        self.folder = Path(tempfile.mkdtemp(prefix="fitcheck-cards-")).resolve()
-        self.guard = subprocess.Popen(
-            [sys.executable, "-I", "-S", guard.__file__, VIRTUAL_GPU_VARIABLE, self.folder],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        self.scratch = ScratchFolder()
+        self.folder = self.scratch.path
         (major, minor), chip = card.compute_capability, chip_of(card)
         description = _DESCRIPTION.pack(
             card.name.encode()[:95],
@@ -104,4 +95,4 @@ class VirtualMachine:
 
     def close(self) -> None:
         """Kill the processes that are still on the cards, and remove what they have left."""
-        self.guard.communicate()
+        self.scratch.close()

@@ -16,8 +16,10 @@ ALL_FALSE, ALL_TRUE = 2, 3
 """Nothing, but the answer to whether unknown numbers are finite: they are taken to be."""
 ASSUMED = 4
 """Values that follow from a guess, or that a kernel from outside torch may have changed."""
-REAL = 5
+INEXACT = 5
 """What a card would hold, up to rounding and the choice of random numbers."""
+REAL = 6
+"""Exactly what a card would hold."""
 
 _LIBRARY = ctypes.PyDLL(None)  # these return at once, so they keep the GIL
 

@@ -11,7 +11,7 @@ from .. import _torch_compat as compat
 from .._core.errors import Undecidable
 from .._tracing.guesses import MAX_GUESSES, calling_line
 from . import hollow, runtime
-from .runtime import ALL_FALSE, ALL_TRUE, ASSUMED, REAL, UNKNOWN, UNWRITTEN
+from .runtime import ALL_FALSE, ALL_TRUE, ASSUMED, INEXACT, REAL, UNKNOWN, UNWRITTEN
 
 _MAX_INTEGERS, MAX_FLOAT_BYTES = 1 << 20, 1 << 20
 _MAX_SPAN = 8 << 20
@@ -38,6 +38,7 @@ class Guesses:
     def read(self, place: str | None = None) -> bool:
         """Log the line that is reading a value which is not real, and return the guess for it."""
         place = place or calling_line()
+        note_uncertain_read()
         if self.harmless and self.is_harmless(place):
             return True
         runtime.report(b"assumed", place.encode(errors="replace"))
@@ -49,6 +50,11 @@ class Guesses:
 
 
 guesses = Guesses()
+
+
+def note_uncertain_read() -> None:
+    """Log that the program has read a value which a card might not give."""
+    runtime.report(b"uncertain", b"")
 
 
 def is_dense_on_card(tensor: torch.Tensor) -> bool:
@@ -111,8 +117,10 @@ def demand(tensor: torch.Tensor) -> bool:
     guess = guesses.generous
     if state < ASSUMED and tensor.dtype == torch.bool and seeks_rare_values():
         guess = False
-    elif state != REAL and not runtime.thread.computing:
+    elif state < INEXACT and not runtime.thread.computing:
         guess = guesses.read()
+    elif state == INEXACT and not runtime.thread.computing:
+        note_uncertain_read()
     if state in (ALL_FALSE, ALL_TRUE):
         guess = state == ALL_TRUE
     if state < ASSUMED and is_small(tensor):

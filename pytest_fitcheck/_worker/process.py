@@ -49,7 +49,10 @@ def open_channel() -> tuple[IO[bytes], Callable[[bytes], None]]:
 
 
 class Process:
-    """Runs the ``main`` function of a module, which calls ``open_channel``."""
+    """Runs the ``main`` function of a module, which calls ``open_channel``.
+
+    ``wrap`` gets the command line, and returns the one to start.
+    """
 
     def __init__(
         self,
@@ -57,10 +60,12 @@ class Process:
         environ: Mapping[str, str],
         import_path: Sequence[object],
         folder: Path | None = None,
+        wrap: Callable[[list[str]], list[str]] = list,
     ) -> None:
+        paths = json.dumps([*map(str, import_path)])
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (kill closes it)
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _BOOTSTRAP.format(module), json.dumps([*map(str, import_path)])],
+            wrap([sys.executable, "-c", _BOOTSTRAP.format(module), paths]),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

@@ -24,7 +24,7 @@ from pytest_fitcheck._virtual.values import state_of
 
 
 def real(tensor):
-    return state_of(tensor) == runtime.REAL
+    return state_of(tensor) >= runtime.INEXACT
 
 
 def unknown(*shape):

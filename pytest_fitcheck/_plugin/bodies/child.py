@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gc
 import os
 import sys
 from collections.abc import Callable, Generator, Iterable
+from pathlib import Path
 
 import pytest
 
 from ..._body import hub
-from ..._body.journal import scratch_folder
-from ..._core.device import Target
+from ..._body.folders import private_folder, scratch_folder
 from ..._user_code.sources import Sources
+from ..._virtual.findings import describe_refusals
 from ..._worker.process import open_channel
 from ..._worker.protocol import decode, encode
 from ..hooks.xdist import switch_off_xdist
 from ..options import BODY_CHILD
 from ..settings import read_settings
 from . import protocol
+from .collecting import ImportRefusals
 from .importer import RewritingFinder
 
 # With these, the child would write the user's reports, or wait for a person.
@@ -32,9 +35,10 @@ def main() -> None:
     requests, reply = open_channel()
     start = decode(requests.readline(), protocol.Start)
     sys.argv[:] = ["pytest", *start.arguments]
-    sources = Sources(ignored=str(scratch_folder()))
+    private_folder().mkdir()
+    sources = Sources(ignored=str(scratch_folder()))  # the private folder's path starts with that
     with sources.watching():
-        pytest.main(start.arguments, plugins=[_ChildHooks(start.target, requests, reply, sources)])
+        pytest.main(start.arguments, plugins=[_ChildHooks(start, requests, reply, sources)])
 
 
 class _ChildHooks:
@@ -44,13 +48,14 @@ class _ChildHooks:
 
     def __init__(
         self,
-        target: Target,
+        start: protocol.Start,
         requests: Iterable[bytes],
         reply: Callable[[bytes], None],
         sources: Sources,
     ) -> None:
-        self._target, self._requests, self._reply, self._sources = target, requests, reply, sources
+        self._start, self._requests, self._reply, self._sources = start, requests, reply, sources
         self._problems: list[protocol.Problem] = []
+        self._refusals = ImportRefusals()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
@@ -61,21 +66,27 @@ class _ChildHooks:
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, int, int]:
         options = vars(config.option)
         options |= dict.fromkeys(options.keys() & _OPTIONS_OFF)
-        options |= {"basetemp": str(scratch_folder() / "pytest"), "log_file": os.devnull}
+        options |= {"basetemp": str(private_folder() / "pytest"), "log_file": os.devnull}
         switch_off_xdist(config)
         return (yield)
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        self._settings = read_settings(session.config)
+        settings, folder = read_settings(session.config), self._start.cache_folder
+        checker = dataclasses.replace(
+            settings.checker, cache_folder=Path(folder) if folder else None
+        )
+        self._settings = dataclasses.replace(settings, checker=checker)
+        session.config.pluginmanager.register(self._refusals)
         if self._settings.lane:
             session.config.pluginmanager.register(self._settings.lane)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if not report.passed:
-            skip = report.longrepr[2] if isinstance(report.longrepr, tuple) else None
-            self._problems.append(
-                protocol.Problem(report.nodeid, report.skipped, skip or report.longreprtext)
-            )
+        if report.passed:
+            return
+        text = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+        if refused := self._refusals.of_all:  # a skip may be the sandbox's doing
+            text += f"\nfitcheck: {describe_refusals(refused)}"
+        self._problems.append(protocol.Problem(report.nodeid, report.skipped and not refused, text))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
@@ -84,7 +95,9 @@ class _ChildHooks:
         for name in filter(session.config.pluginmanager.has_plugin, _CACHE_WRITERS):
             session.config.pluginmanager.unregister(name=name)
         items = {item.nodeid: item for item in session.items}
-        judge = BodyJudge(session, self._settings, self._target, self._sources, self._send)
+        judge = BodyJudge(
+            session, self._settings, self._start.target, self._sources, self._refusals, self._send
+        )
         gc.collect()
         gc.freeze()  # the collections between tests need not walk the libraries
         locations = {nodeid: item.location for nodeid, item in items.items()}

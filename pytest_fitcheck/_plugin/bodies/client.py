@@ -13,11 +13,12 @@ import pytest
 from ..._body.patches import BODY_VARIABLE
 from ..._core.device import Target
 from ..._core.errors import Undecidable, Unsupported
-from ..._virtual.findings import listed, take_waits
-from ..._virtual.machine import VirtualMachine
+from ..._sandbox.launcher import Launcher
+from ..._virtual.findings import describe_refusals, listed, log_size, read_findings, take_waits
 from ..._worker.prober import free_ram_for_worker
 from ..._worker.process import Process
 from ..._worker.protocol import decode, encode
+from ..settings import Settings
 from . import protocol
 from .protocol import Collected, Judge, Judged
 from .ranks import RankWatch
@@ -30,9 +31,11 @@ class BodyChild:
     """Starts when it is first needed, and again after a test that it did not survive."""
 
     def __init__(
-        self, config: pytest.Config, target: Target, timeout: float, environ: Mapping[str, str]
+        self, config: pytest.Config, target: Target, settings: Settings, environ: Mapping[str, str]
     ) -> None:
-        self._config, self._target, self._timeout = config, target, timeout
+        self._config, self._target, self._timeout = config, target, settings.checker.timeout
+        self._allowed, cache = settings.allowed, settings.checker.cache_folder
+        self._cache_folder = cache and cache / "bodies"  # the user may keep other files beside it
         self._environ = {k: v for k, v in environ.items() if not k.startswith(_XDIST_VARIABLES)}
         self._import_path = list(sys.path)
         self._running: tuple[Process, Collected] | None = None
@@ -48,11 +51,13 @@ class BodyChild:
         process, collected = self._started(tick)
         if request.nodeid not in collected.locations:
             raise Undecidable("no test of this name is collected on the virtual cards")
+        assert self._folder is not None
+        start = log_size(self._folder)
         process.send(encode(request))
         message: object = protocol.Running()
         try:
             while isinstance(message, protocol.Running):
-                message = decode(self._receive(process, tick), protocol.Progress).message
+                message = decode(self._receive(process, start, tick), protocol.Progress).message
         except BaseException:
             self.close(at_once=True)
             raise
@@ -67,8 +72,9 @@ class BodyChild:
             if running and not at_once:
                 running[0].finish(_FINISH_SECONDS)
 
-    def _receive(self, process: Process, tick: Callable[[], None]) -> bytes:
-        """Return the child's next line. If there is none, say which ranks were waiting."""
+    def _receive(self, process: Process, start: int, tick: Callable[[], None]) -> bytes:
+        """Return the child's next line. If there is none, say what its test was waiting for."""
+        assert self._folder is not None
         ram = free_ram_for_worker()
         ranks = RankWatch(process.pid, ram)
 
@@ -79,9 +85,12 @@ class BodyChild:
         try:
             return process.receive(self._timeout, ram, check_and_tick)
         except Undecidable as error:
-            if self._folder and (waits := take_waits(self._folder)):
-                raise Undecidable(f"{error}, while {listed(waits)}", transient=True) from error
-            raise
+            message, findings = str(error), read_findings(self._folder, start)
+            if waits := take_waits(self._folder):
+                message += f", while {listed(waits)}"
+            if refusals := findings.refused or findings.aside:
+                message += f"; {describe_refusals(refusals)}"
+            raise Undecidable(message, transient=True) from error
 
     def _started(self, tick: Callable[[], None]) -> tuple[Process, Collected]:
         if self._running is None:
@@ -97,21 +106,21 @@ class BodyChild:
     def _start(self, tick: Callable[[], None]) -> tuple[Process, Collected]:
         target, invocation = self._target, self._config.invocation_params
         card = dataclasses.replace(target.device, total_bytes=target.capacity_bytes)
-        machine = VirtualMachine(card, target.count)
-        self._cleanup.callback(machine.close)
-        self._folder = machine.folder
-        environ = self._environ | machine.environment(self._environ)
+        launcher = Launcher(card, target.count, self._allowed, self._cache_folder)
+        self._cleanup.callback(launcher.close)
+        self._folder = launcher.machine.folder
+        environ = launcher.environment(self._environ)
         environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(target.count)))
         # Else transformers may ask the Hub to convert a checkpoint, which opens a pull request.
         environ |= {BODY_VARIABLE: "1", "DISABLE_SAFETENSORS_CONVERSION": "1"}
-        import_path = [*self._import_path, machine.library_folder]
-        process = Process(
-            "pytest_fitcheck._plugin.bodies.child", environ, import_path, invocation.dir
-        )
+        import_path = [*self._import_path, launcher.machine.library_folder]
+        module = "pytest_fitcheck._plugin.bodies.child"
+        process = Process(module, environ, import_path, invocation.dir, launcher.command)
         self._cleanup.callback(process.kill)
         arguments = [str(argument) for argument in invocation.args]
         if self._config.pluginmanager.has_plugin("pytest_cov"):
             arguments.insert(0, "--no-cov")
-        process.send(encode(protocol.Start(arguments, target)))
+        cache = str(self._cache_folder) if self._cache_folder else None
+        process.send(encode(protocol.Start(arguments, target, cache)))
         timeout = max(self._timeout, _COLLECT_SECONDS)
         return process, decode(process.receive(timeout, free_ram_for_worker(), tick), Collected)

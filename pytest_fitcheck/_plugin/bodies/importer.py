@@ -34,10 +34,14 @@ class RewritingFinder:
             spec = next(filter(None, specs), None)
         finally:
             self._finding.discard(name)
-        if spec and spec.origin and is_users_module({"__name__": name, "__file__": spec.origin}):
-            is_test = isinstance(spec.loader, AssertionRewritingHook)
+        if not spec or not spec.origin:
+            return spec
+        is_test = isinstance(spec.loader, AssertionRewritingHook)
+        if is_users_module({"__name__": name, "__file__": spec.origin}):
             if is_test or type(spec.loader) is SourceFileLoader:
                 spec.loader = _Loader(name, spec.origin, self._config if is_test else None)
+        elif is_test:  # an installed plugin, whose rewritten bytecode the sandbox would not keep
+            spec.loader = SourceFileLoader(name, spec.origin)
         return spec
 
 

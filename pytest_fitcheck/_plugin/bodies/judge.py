@@ -8,16 +8,15 @@ from collections.abc import Callable
 
 import pytest
 
-from ..._body.dry_run import BodyDryRun, Ending, NeedsNewProcess
+from ..._body.dry_run import BodyDryRun, Ending, NeedsNewProcess, stopped
 from ..._checker import make_checker
 from ..._core.decision import Decision, Verdict
 from ..._core.device import Target
 from ..._core.errors import InvalidInput
-from ..._core.result import Result
+from ..._core.result import Outcome, Result
 from ..._core.units import format_size
 from ..._core.workload import Workload, changes
 from ..._user_code.sources import Sources
-from ..._worker.cache import Cache
 from ..item_decision import (
     ItemDecision,
     describe_case,
@@ -29,6 +28,8 @@ from ..marker import ParsedMarks, pass_to_arguments, read_marks, variant, wide_f
 from ..settings import Settings
 from ..state import DECISION, MACHINE
 from . import protocol
+from .collecting import ImportRefusals
+from .leftovers import Leftovers
 from .runner import BodyRunner
 from .stored import BodyCache
 
@@ -42,20 +43,24 @@ class BodyJudge:
         settings: Settings,
         target: Target,
         sources: Sources,
+        import_refusals: ImportRefusals,
         send: Callable[[protocol.Running], None],
     ) -> None:
         config = session.config
         self._settings, self._target, self._send = settings, target, send
+        self._import_refusals = import_refusals
         self._checker = make_checker(settings.checker)
         config.add_cleanup(self._checker.prober.close)
         config.stash[MACHINE] = self._checker.machine
-        self._cache = BodyCache(config, Cache(settings.checker.cache_folder), target, sources)
+        self._cache = BodyCache(config, settings, target, sources)
         card = dataclasses.replace(target.device, total_bytes=target.capacity_bytes, uuid=None)
         self._cards = [dataclasses.replace(card, index=index) for index in range(target.count)]
         self._dry_run = BodyDryRun(card, target.count)
-        self._runner = BodyRunner(session, self._dry_run.cards)
+        leftovers = Leftovers(config, sandboxed=not settings.allowed.everything)
+        self._runner = BodyRunner(session, self._dry_run.cards, leftovers)
         config.pluginmanager.register(self._runner)
         self._leaked_bytes = 0
+        self._first_run: pytest.Item | None = None
 
     def judge(
         self, item: pytest.Item, request: protocol.Judge
@@ -75,9 +80,8 @@ class BodyJudge:
         record = describe_case(case, marks, machine.kind_of(target.device))
         if self._leaked_bytes:
             record["notes"].append(f"the test leaves {format_size(self._leaked_bytes)} on the card")
-        return protocol.Judged(
-            dict(record), variant(item, marks), self._leaked_bytes, self._dry_run.is_spent
-        )
+        spent = self._dry_run.is_spent or self._runner.is_spent
+        return protocol.Judged(dict(record), variant(item, marks), self._leaked_bytes, spent)
 
     def _decide(self, item: pytest.Item, marks: ParsedMarks, workload: Workload) -> Decision:
         return self._checker.decide(
@@ -90,6 +94,8 @@ class BodyJudge:
 
     def _result(self, item: pytest.Item, marks: ParsedMarks, workload: Workload) -> Result:
         """Return what the body takes with these settings, from the cache or from running it."""
+        if refusals := self._import_refusals.of(item):
+            return stopped(refusals, "that was while the test was imported")
         if result := self._cache.get(item, workload):
             return result
         fields = changes(marks.workload.replace(body=True), workload)
@@ -102,13 +108,18 @@ class BodyJudge:
 
         def execute() -> Ending:
             self._send(protocol.Running())
-            return self._runner.run(item)
+            ending = self._runner.run(item)
+            self._dry_run.is_spent |= self._runner.is_spent
+            return ending
 
+        self._first_run = self._first_run or item
         try:
-            result = self._dry_run.result(execute)
+            result = self._dry_run.result(execute, is_first=item is self._first_run)
         finally:
             arguments.update(given)
         self._leaked_bytes = max(self._leaked_bytes, self._dry_run.leaked_bytes)
+        if result.outcome is Outcome.UNSUPPORTED and self._import_refusals.of_all:
+            return stopped(self._import_refusals.of_all, result.message)  # files share helpers
         if not self._dry_run.is_spent:
             self._cache.put(item, workload, result)
         return result

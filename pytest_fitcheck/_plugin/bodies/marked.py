@@ -20,6 +20,7 @@ from ..._core.result import DECLARED, Outcome, Result
 from ..._core.workload import Workload, changes
 from ..._decide.permissions import Permissions
 from ..._worker.prober import Progress
+from ..settings import Settings
 from .protocol import Judge
 
 if TYPE_CHECKING:
@@ -29,7 +30,10 @@ if TYPE_CHECKING:
 class MarkedBodies:
     """Keeps a child for each target, from the first marked test that needs it to the run's end."""
 
-    def __init__(self, config: pytest.Config, checker: Checker, progress: Progress) -> None:
+    def __init__(
+        self, config: pytest.Config, settings: Settings, checker: Checker, progress: Progress
+    ) -> None:
+        self._settings = settings
         self._config, self._checker, self._progress = config, checker, progress
         self._children: dict[str, BodyChild] = {}
         self._environ = dict(os.environ)
@@ -69,14 +73,17 @@ class MarkedBodies:
     def _why_not(self, target: Target) -> str | None:
         if target.device.kind == "cpu":
             return "there is no card to dry-run it for; name one with --fitcheck-target"
-        cause = self._checker.engines.why_no_virtual_gpu(target)
-        return cause and f"the virtual GPU cannot start: {cause}"
+        if cause := self._checker.engines.why_no_virtual_gpu(target):
+            return f"the virtual GPU cannot start: {cause}"
+        from ..._sandbox.launcher import why_no_sandbox
+
+        return why_no_sandbox(self._settings.allowed, "--fitcheck-allow")
 
     def _child(self, target: Target) -> BodyChild:
         from .client import BodyChild
 
         if target.label not in self._children:
-            child = BodyChild(self._config, target, self._checker.settings.timeout, self._environ)
+            child = BodyChild(self._config, target, self._settings, self._environ)
             self._children[target.label] = child
             self._config.add_cleanup(child.close)
         return self._children[target.label]

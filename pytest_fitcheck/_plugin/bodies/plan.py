@@ -114,7 +114,7 @@ class BodyPlanHooks:
     def _serve(self, config: pytest.Config, queue: _Queue) -> None:
         """Start one child, and have it judge a target's tests until none is left."""
         self._tick()
-        child = BodyChild(config, queue.target, self._settings.checker.timeout, os.environ)
+        child = BodyChild(config, queue.target, self._settings, os.environ)
         try:
             try:
                 collected = child.collected(self._tick)

@@ -12,6 +12,8 @@ class Start(msgspec.Struct, frozen=True):
 
     arguments: list[str]
     target: Target
+    cache_folder: str | None
+    """The part of the cache that the sandbox lets the child write."""
 
 
 class Judge(msgspec.Struct, frozen=True):

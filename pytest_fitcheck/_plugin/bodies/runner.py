@@ -10,14 +10,15 @@ from pathlib import Path
 
 import pytest
 
-from ..._body import journal
+from ..._body.assertions import HOOKS
 from ..._body.cards import Cards, ProcessState
-from ..._body.dry_run import Ending
+from ..._body.dry_run import Ending, NeedsNewProcess
 from ..._core.error_kinds import ErrorKind, causes, classify_error
 from ..._core.errors import one_line
 from ..._core.project import is_users_module
 from ..._tracing.guesses import VALUE_ERRORS
 from ..hooks.failure_cleanup import drop_locals
+from .leftovers import Leftovers
 
 _NOT_A_RESULT = "Skipped: fitcheck: a dry run on a virtual GPU"
 
@@ -27,10 +28,13 @@ class BodyRunner:
 
     A fixture of a wider scope serves later tests too, unless it has to do with the cards. Then it
     is torn down after each test, so that each is charged for its own fixtures and for no others.
+    It is also torn down after a test that changed its files.
     """
 
-    def __init__(self, session: pytest.Session, cards: Cards) -> None:
-        self._session, self._cards = session, cards
+    def __init__(self, session: pytest.Session, cards: Cards, leftovers: Leftovers) -> None:
+        self.is_spent = False
+        """A test has destroyed files that collection made, so another needs a new process."""
+        self._session, self._cards, self._leftovers = session, cards, leftovers
         self._endings: list[tuple[str, Ending]] = []
         self._state = self._first_state = ProcessState()
         self._fixtures_use_cards = False
@@ -38,6 +42,10 @@ class BodyRunner:
     def run(self, item: pytest.Item) -> Ending:
         """Run a test once, and leave no fixture of it on the cards."""
         self._tear_down(keeping=item)
+        if not self.is_spent and not self._leftovers.drop():
+            self.tear_down_all()
+            if self.is_spent:  # by the teardown of an earlier test's fixtures
+                raise NeedsNewProcess
         self._endings, self._state = [], ProcessState()
         _make_hypothesis_repeatable(item)
         try:
@@ -51,9 +59,8 @@ class BodyRunner:
             vars(sys).pop(name, None)
         _forget_instance(item)
         self._state.restore()
-        if self._fixtures_use_cards or self._cards.hold_anything():
+        if self._fixtures_use_cards or self._cards.hold_anything() or not self._leftovers.drop():
             self.tear_down_all()
-        journal.undo()
         return _first_that_counts(self._endings)
 
     def tear_down_all(self) -> None:
@@ -61,17 +68,20 @@ class BodyRunner:
         self._tear_down(keeping=None)
         self._fixtures_use_cards = False
         self._first_state.restore()
+        self.is_spent |= not self._leftovers.drop_all()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
         self, request: pytest.FixtureRequest
     ) -> Generator[None, object, object]:
-        try:
+        if request.scope == "function":
             return (yield)
+        try:
+            with self._leftovers.keeping_files_of(request):
+                return (yield)
         finally:
-            if request.scope != "function":
-                self._state = ProcessState()  # what it sets holds for the tests after this one
-                self._fixtures_use_cards |= self._cards.were_used() or journal.has_entries()
+            self._state = ProcessState()  # what it sets holds for the tests after this one
+            self._fixtures_use_cards |= self._cards.were_used()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -117,8 +127,11 @@ def _ending_of(error: BaseException, item: pytest.Item) -> Ending:
         return Ending(skipped=str(error))
     errors = list(getattr(error, "exceptions", None) or [error])  # it may be a group
     where = _line_of(errors[0], item)
+    what = f"raised {one_line(errors[0])}"
+    if isinstance(errors[0], AssertionError) and HOOKS in str(errors[0]):
+        what = f"failed `{traceback.extract_tb(errors[0].__traceback__)[-1].line}`"
     return Ending(
-        error=f"the test raised {one_line(errors[0])}" + (f", at {where}" if where else ""),
+        error=f"the test {what}" + (f", at {where}" if where else ""),
         out_of_memory=any(classify_error(each) is ErrorKind.OOM for each in errors),
         refuses_values=isinstance(errors[0], VALUE_ERRORS),
     )

@@ -15,6 +15,7 @@ from ..._user_code.dependencies import FILE, state_of
 from ..._user_code.reads import list_reads
 from ..._user_code.sources import Sources
 from ..._worker.cache import Cache, digest, software
+from ..settings import Settings
 
 _MAX_DEPENDENCIES = 500
 
@@ -23,15 +24,15 @@ class BodyCache:
     """Make it once the tests are collected. All that collecting has read goes into every key."""
 
     def __init__(
-        self, config: pytest.Config, cache: Cache, target: Target, sources: Sources
+        self, config: pytest.Config, settings: Settings, target: Target, sources: Sources
     ) -> None:
-        self._cache, self._sources = cache, sources
+        self._cache, self._sources = Cache(settings.checker.cache_folder), sources
         self._collected = sources.collect(user_code=True, data=[])
         arguments = [a for a in map(str, config.invocation_params.args) if "--fitcheck" not in a]
         options = [arguments, os.environ.get("PYTEST_ADDOPTS"), state_of(f"{FILE}{config.inipath}")]
         card = dataclasses.replace(target.device, free_bytes=None, index=None, uuid=None)
         place = [card, target.count, target.capacity_bytes, str(config.invocation_params.dir)]
-        self._run = digest([software(), self._collected, options, place])
+        self._run = digest([software(), self._collected, options, place, settings.allowed])
 
     def get(self, item: pytest.Item, workload: Workload) -> Result | None:
         entry = self._cache.get(self._key(item, workload))

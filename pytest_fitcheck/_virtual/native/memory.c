@@ -217,7 +217,8 @@ int cudaMemcpy(void *to, const void *from, size_t bytes) {
     memcpy(to, &thread.count_to_read, bytes);  // the size of a result, as kernels.py worked it out
   } else {
     if (state >= ASSUMED) memmove(to, from, bytes); else fitcheck_clear_host(to, bytes);
-    if (state != REAL && !thread.in_operator) report("assumed", "a copy from outside torch");
+    if (state < INEXACT && !thread.in_operator) report("assumed", "a copy from outside torch");
+    if (state == INEXACT && !thread.in_operator) report("uncertain", "");
   }
   return 0;
 }

@@ -54,8 +54,8 @@ void fitcheck_mark(const void *start, size_t bytes, int state) {
 // Returns the state of bytes of which some are in one state and some in another.
 static int mixed(int one, int other) {
   int low = one < other ? one : other, high = one + other - low;
-  if (low == high || low == ASSUMED) return low;
-  return low == UNWRITTEN && high == REAL ? UNWRITTEN : UNKNOWN;
+  if (low == high || low >= ASSUMED) return low;
+  return low == UNWRITTEN && high >= INEXACT ? UNWRITTEN : UNKNOWN;
 }
 
 int fitcheck_state(const void *start, size_t bytes) {

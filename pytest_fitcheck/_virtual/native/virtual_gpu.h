@@ -56,7 +56,7 @@ int cudaFree(void *address);
 int cudaMemcpy(void *to, const void *from, size_t bytes);
 
 // values.c: which bytes hold what a card would hold. runtime.py explains the states.
-enum State { UNKNOWN, UNWRITTEN, ALL_FALSE, ALL_TRUE, ASSUMED, REAL };
+enum State { UNKNOWN, UNWRITTEN, ALL_FALSE, ALL_TRUE, ASSUMED, INEXACT, REAL };
 enum { MAX_VALUE_BYTES = 8 << 20 };
 typedef struct { int64_t in_operator, count_to_read; } Thread;
 INTERNAL extern __thread Thread thread;

@@ -1,4 +1,4 @@
-"""Running a command, and all that it starts, on virtual cards."""
+"""Running a command, and all that it starts, on virtual cards and in a sandbox."""
 
 from __future__ import annotations
 
@@ -9,33 +9,37 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from types import FrameType
 
 import psutil
 
 from .._core.device import Target
 from .._core.units import format_size
-from .findings import listed, read_findings, take_waits
-from .machine import VirtualMachine
+from .._virtual.findings import describe_refusals, listed, read_findings, take_waits
+from .._virtual.machine import VirtualMachine
+from .allowed import Allowed
+from .launcher import Launcher
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 _FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT")
+_MAX_LISTED = 8
 
 
-def run_command(command: Sequence[str], target: Target) -> int:
+def run_command(command: Sequence[str], target: Target, allowed: Allowed) -> int:
     """Run it, print each card's peak, and return its status: negative if a signal ended it.
 
     Raise ``Unsupported`` if the virtual GPU cannot start, and ``OSError`` if the command cannot.
     """
-    with contextlib.closing(VirtualMachine(target.device, target.count)) as machine:
+    with contextlib.closing(Launcher(target.device, target.count, allowed)) as launcher:
         # Orphans become this process's children, so that none can slip away.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         try:
-            status = _run(command, {**os.environ, **machine.environment(os.environ)})
+            status = _run(launcher.command(command), launcher.environment(os.environ))
         finally:
-            _end_children(spared=machine.guard.pid)
-        for line in _summary(machine, target):
+            _end_children(spared=launcher.machine.scratch.guard.pid)
+        for line in [*_summary(launcher.machine, target), *_dropped(launcher.changes())]:
             print(f"fitcheck: {line}", file=sys.stderr)
     return status
 
@@ -94,4 +98,21 @@ def _summary(machine: VirtualMachine, target: Target) -> list[str]:
         lines.append(f"values that are not real were read at {listed(findings.assumed)}")
     if findings.timed:
         lines.append("times taken on a virtual card are not real")
+    if refusals := (*findings.refused, *findings.aside):
+        lines.append(describe_refusals(refusals, "--allow"))
     return [*lines, "nothing ran on a real GPU, so this does not show that the command works"]
+
+
+def _dropped(changes: list[Path]) -> list[str]:
+    """Return a short list of what the command wrote, with the current folder's paths first."""
+    here, changed = Path.cwd(), set(changes)
+    paths = [
+        path.relative_to(here) if path.is_relative_to(here) else path
+        for path in changes
+        if path.parent not in changed and "__pycache__" not in path.parts
+    ]
+    names = [str(path) for path in sorted(paths, key=Path.is_absolute)]
+    lines = [f"  {name if name.isprintable() else ascii(name)}" for name in names[:_MAX_LISTED]]
+    if len(names) > _MAX_LISTED:
+        lines.append(f"  and {len(names) - _MAX_LISTED} more")
+    return lines and ["changes to these paths were dropped; --allow PATH keeps them:", *lines]

@@ -1,0 +1,1 @@
+"""The sandbox, which keeps a dry run from changing anything outside itself."""

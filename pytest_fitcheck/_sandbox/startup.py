@@ -1,0 +1,15 @@
+"""Preparing a Python process of a sandbox, before any of the user's code runs."""
+
+from __future__ import annotations
+
+import os
+
+from . import bytecode, downloads, hub_files, inside
+
+
+def install() -> None:
+    """Let this process download, and keep in fitcheck's cache what later dry runs can reuse."""
+    if inside.VARIABLE in os.environ:
+        inside.settings()  # importing json later, from within an import, could go in a circle
+        for module in (bytecode, downloads, hub_files):
+            module.install()
