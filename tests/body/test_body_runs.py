@@ -93,7 +93,9 @@ def test_first(): take(1)
 def test_interrupts(): os.kill(os.getppid(), signal.SIGINT), time.sleep(60)
 def test_last(): pass
 """
-    done = run(*BODY, source="import os, signal" + TAKE + source, fresh=True)
+    done = run(
+        *BODY, "--fitcheck-allow=all", source="import os, signal" + TAKE + source, fresh=True
+    )
     assert (done.ret, done.verdicts) == (pytest.ExitCode.INTERRUPTED, ["fits"])
 
 

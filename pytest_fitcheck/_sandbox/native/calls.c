@@ -48,6 +48,7 @@ static const struct {
     {SYS_llistxattr, read_attribute, PATH(0, false)},
     {SYS_readlinkat, read_link, AT(NONE, false)},
     {SYS_chdir, enter_folder, PATH(0, true)},
+    {SYS_fchdir, enter_folder, DESCRIPTOR},
     {SYS_inotify_add_watch, watch_file, PATH(1, true)},
     {SYS_execve, execute, PATH(0, true)},
     {SYS_execveat, execute, AT(4, true)},

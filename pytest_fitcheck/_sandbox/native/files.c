@@ -177,6 +177,11 @@ int read_attribute(Call *call, Operand operand) {
 
 int enter_folder(Call *call, Operand operand) {
   Place place;
+  if (read_operand(call, operand, place.real) == 1) {  // only its counterpart has the present mode
+    const Origin *origin = stat(place.real, &place.status) ? NULL : origin_of(&place.status);
+    if (!origin || !S_ISDIR(place.status.st_mode)) return 0;
+    return !is_foreign(origin) && access(origin->pin, X_OK) ? -errno : 0;
+  }
   int error = find_file(call, operand, &place);
   if (error) return error;
   if (!S_ISDIR(place.status.st_mode)) return -ENOTDIR;

@@ -95,9 +95,14 @@ static int begin_call(pid_t thread) {
   Call original;
   if (!read_call(thread, &original)) return PTRACE_CONT;
   Call call = original;
-  settle(&call);
+  if (!begin_reopening(&call)) {
+    settle(&call);
+    Call first = original;  // settling may have made a reopening due, which has to come first
+    if (begin_reopening(&first)) call = first;
+  }
   bool changed =
       call.number != original.number || memcmp(call.args, original.args, sizeof call.args);
+  changed |= call.repeats;
   if (changed || call.answered) write_call(&call);
   if (call.releases) return PTRACE_DETACH;
   if (call.answered || !changed) return PTRACE_CONT;
@@ -119,7 +124,8 @@ static void handle_stop(pid_t thread, int status) {
     take_pending(thread, &pending);
   }
   if (signal == END_OF_CALL && take_pending(thread, &pending)) {
-    restore_call(&pending.original, &pending.changed);
+    long result = restore_call(&pending.original, &pending.changed);
+    if (pending.changed.repeats) end_reopening(thread, result);
   }
   ptrace(request, thread, 0, event || signal == END_OF_CALL ? 0L : (long)signal);
 }

@@ -28,8 +28,9 @@ typedef struct {
 static struct {
   Mark *stack;
   size_t count;
-  void *dropped;  // a tree of tsearch, with the names that were made and then rolled back
-  bool differs;   // the result of a walk
+  void *dropped;   // a tree of tsearch, with the names that were made and then rolled back
+  bool differs;    // the result of a walk
+  bool is_spoilt;  // a process still reads what was rolled back
   FILE *changes;
 } marks;
 
@@ -164,7 +165,8 @@ bool roll_back(size_t level) {
   }
   marks.differs = false;
   walk_all(remove_unmarked);
-  forget_brought(last_mark()->brought);
+  if (!forget_brought(last_mark()->brought)) marks.is_spoilt = true;
+  marks.differs |= marks.is_spoilt;
   // Folders come before their entries, so nothing is mended by way of a link that replaced one.
   for (size_t i = 0; i < last_mark()->count && !marks.differs; i++) {
     Entry *entry = last_mark()->entries + i;

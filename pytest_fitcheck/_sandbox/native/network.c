@@ -59,13 +59,13 @@ static bool is_stream(const Call *call) {
   return strncmp(protocol, "UDP", 3) && strncmp(protocol, "PING", 4) && strcmp(protocol, "UNIX");
 }
 
-static void clear_if_held(const struct stat *status, void *inode) {
-  if (S_ISSOCK(status->st_mode) && status->st_ino == *(ino_t *)inode) *(ino_t *)inode = 0;
-}
-
 static Holder holder_of(ino_t inode) {
-  each_open_file(clear_if_held, &inode);
-  return inode ? OUTSIDE : INSIDE;
+  struct stat status = {0};  // all sockets are on one device
+  int any = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+  fstat(any, &status);
+  close(any);
+  status.st_ino = inode;
+  return is_open(&status) ? INSIDE : OUTSIDE;
 }
 
 static struct in6_addr mapped(uint32_t v4) {

@@ -208,6 +208,7 @@ int fill(Origin *origin, bool empty) {
   chmod(origin->pin, status.st_mode);
   utimensat(AT_FDCWD, origin->pin, (struct timespec[]){status.st_atim, status.st_mtim}, 0);
   origin->filled = !error;
+  if (!error && !is_real(origin->lower)) reopen_readers(origin);
   return error;
 }
 
@@ -248,13 +249,17 @@ static void free_origin(Origin *origin, const struct stat *counterpart) {
 }
 
 // Shows again all but the first `kept` of the real names. Their counterparts have to be gone.
-void forget_brought(size_t kept) {
+// Returns false if a descriptor that was opened on a real file is left on its counterpart.
+bool forget_brought(size_t kept) {
+  bool is_clean = true;
   while (brought.count > kept) {
     Brought *name = brought.in_order[--brought.count];
     Brought **found = tfind(name, &brought.by_path, compare_paths);
     if (found && *found == name) tdelete(name, &brought.by_path, compare_paths);
+    if (name->origin->reopened && is_open(&name->counterpart)) is_clean = false;
     if (!--name->origin->names) free_origin(name->origin, &name->counterpart);
     free(name->lower);
     free(name);
   }
+  return is_clean;
 }

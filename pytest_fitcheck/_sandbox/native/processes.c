@@ -21,7 +21,7 @@ static long read_field(const char *path, const char *label) {
   long value = -1;
   char line[256];
   while (value < 0 && fgets(line, sizeof line, file)) {
-    if (!strncmp(line, label, strlen(label))) value = atol(line + strlen(label));
+    if (!strncmp(line, label, strlen(label))) value = strtol(line + strlen(label), NULL, 0);
   }
   fclose(file);
   return value;
@@ -59,7 +59,7 @@ static pid_t next_inside(DIR *processes) {
 }
 
 // Calls `visit` for each descriptor of each of the dry run's processes.
-void each_open_file(void (*visit)(const struct stat *, void *), void *context) {
+void each_open_file(void (*visit)(const OpenFile *, void *), void *context) {
   DIR *processes = opendir("/proc");
   for (pid_t process; (process = next_inside(processes));) {
     Path path;
@@ -67,11 +67,22 @@ void each_open_file(void (*visit)(const struct stat *, void *), void *context) {
     DIR *descriptors = opendir(path);
     if (!descriptors) continue;  // it has just ended
     for (struct dirent *entry; (entry = readdir(descriptors));) {
-      struct stat status;
-      if (!fstatat(dirfd(descriptors), entry->d_name, &status, 0)) visit(&status, context);
+      OpenFile file = {.process = process, .descriptor = atoi(entry->d_name)};
+      if (!fstatat(dirfd(descriptors), entry->d_name, &file.status, 0)) visit(&file, context);
     }
     closedir(descriptors);
   }
+}
+
+static void clear_if_same(const OpenFile *file, void *context) {
+  const struct stat **wanted = context;
+  if (*wanted && same_file(&file->status, *wanted)) *wanted = NULL;
+}
+
+// Returns whether one of the dry run's processes has a descriptor for a file or a socket.
+bool is_open(const struct stat *status) {
+  each_open_file(clear_if_same, &status);
+  return !status;
 }
 
 // Sends a signal to the dry run's members of a group, and returns whether it has any.

@@ -55,7 +55,8 @@ static bool take_request(Call *call) {
     return true;
   }
   long number = serve(call, request);
-  if (settings.nested && after(request, "download/")) return true;  // the outer one has to know too
+  bool outer_has_a_say = after(request, "download/") || (after(request, "outside/") && !number);
+  if (settings.nested && outer_has_a_say) return true;
   Path text;
   format(text, "%ld", number);
   int error = number < 0 ? number : strlen(text) > size ? -ERANGE : 0;

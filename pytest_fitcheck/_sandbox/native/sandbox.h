@@ -60,6 +60,7 @@ void log_refusal(const char *kind, const char *cure, const char *pattern, ...)
 _Noreturn void die(const char *what);
 void *grown(void *array, size_t count, size_t size);
 bool is_within(const char *path, const char *folder);
+bool same_file(const struct stat *one, const struct stat *other);
 bool is_real(const char *name);
 bool parse_address(const char *text, Address *address);
 
@@ -73,12 +74,13 @@ typedef struct {
   long result;
   bool answered;   // the kernel does not make the call, and the thread gets `result`
   bool overrides;  // the kernel makes the call, and if it succeeds the thread gets `result`
+  bool repeats;    // it stands in for the thread's own call, which is made again after it
   bool releases;   // a nested supervisor takes the thread over
 } Call;
 
 bool read_call(pid_t thread, Call *call);
 void write_call(const Call *call);
-void restore_call(const Call *original, const Call *changed);
+long restore_call(const Call *original, const Call *changed);
 void answer(Call *call, long result);
 int read_memory(const Call *call, unsigned long address, void *bytes, size_t size);
 int write_memory(const Call *call, unsigned long address, const void *bytes, size_t size);
@@ -88,13 +90,20 @@ unsigned long push_text(Call *call, const char *text);
 
 // processes.c: which processes and descriptors belong to the dry run.
 
+typedef struct {
+  pid_t process;
+  int descriptor;
+  struct stat status;
+} OpenFile;
+
 void descriptor_link(const Call *call, int descriptor, Path link);
 long descriptor_field(const Call *call, int descriptor, const char *field);
 bool is_inside(pid_t process);
-void each_open_file(void (*visit)(const struct stat *, void *), void *context);
+void each_open_file(void (*visit)(const OpenFile *, void *), void *context);
+bool is_open(const struct stat *status);
 void check_signal(Call *call);
 
-// origins.c: the real files that have a counterpart in the upper tree.
+// reopening.c: moving descriptors from a real file to its counterpart, which origins.c makes.
 
 typedef struct {
   char *lower;           // the real file's path
@@ -102,7 +111,14 @@ typedef struct {
   char *pin;             // a path to the counterpart, wherever that is moved to
   bool filled;           // the counterpart has content of its own
   unsigned names;        // how many of the real file's hard links have been brought up
+  bool reopened;         // a descriptor of the real file has been moved to the counterpart
 } Origin;
+
+void reopen_readers(Origin *origin);
+bool begin_reopening(Call *call);
+void end_reopening(pid_t thread, long result);
+
+// origins.c: the real files that have a counterpart in the upper tree.
 
 void start_upper_tree(void);
 Origin *origin_of(const struct stat *status);
@@ -115,7 +131,7 @@ int copy_file(const char *from, const char *to);
 void show_status(struct stat *status);
 size_t brought_count(void);
 const char *brought_path(size_t index);
-void forget_brought(size_t kept);
+bool forget_brought(size_t kept);
 
 // marks.c: returning the view to an earlier state, and listing what has changed in it.
 

@@ -59,6 +59,10 @@ bool is_within(const char *path, const char *folder) {
   return !strncmp(path, folder, length) && (!path[length] || path[length] == '/');
 }
 
+bool same_file(const struct stat *one, const struct stat *other) {
+  return one->st_dev == other->st_dev && one->st_ino == other->st_ino;
+}
+
 // Returns whether a path is outside the view, so that what is done to it lasts.
 bool is_real(const char *name) {
   for (size_t i = 0; i < settings.path_count; i++) {

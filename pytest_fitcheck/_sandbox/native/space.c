@@ -43,7 +43,8 @@ static int add_file(const char *path, const struct stat *status, int kind, struc
 }
 
 // Counts a file that has no name, once however many descriptors lead to it.
-static void add_unnamed_file(const struct stat *status, void *context) {
+static void add_unnamed_file(const OpenFile *file, void *context) {
+  const struct stat *status = &file->status;
   Inodes *seen = context;
   if (status->st_nlink || status->st_dev != space.device) return;
   for (size_t i = 0; i < seen->count; i++) {

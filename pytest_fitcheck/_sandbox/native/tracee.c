@@ -14,12 +14,14 @@ typedef struct user_regs_struct Registers;
 #define NUMBER(r) (r).orig_rax
 #define RESULT(r) (r).rax
 #define STACK(r) (r).rsp
+#define REPEAT(r) ((r).rip -= 2, (r).rax = (r).orig_rax)  // back over the instruction
 #elif defined(__aarch64__)
 #define ARGUMENTS(r) \
   { (r).regs, (r).regs + 1, (r).regs + 2, (r).regs + 3, (r).regs + 4, (r).regs + 5 }
 #define NUMBER(r) (r).regs[8]
 #define RESULT(r) (r).regs[0]
 #define STACK(r) (r).sp
+#define REPEAT(r) ((r).pc -= 4)
 #else
 #error the sandbox needs x86-64 or AArch64
 #endif
@@ -71,14 +73,19 @@ void write_call(const Call *call) {
   transfer(PTRACE_SETREGSET, call->thread, &registers);
 }
 
-// Puts the arguments back after a changed call, since compiled code expects them to last.
-void restore_call(const Call *original, const Call *changed) {
+// Returns a changed call's result, and puts the arguments back: compiled code expects them to last.
+long restore_call(const Call *original, const Call *changed) {
   Registers registers;
-  if (!transfer(PTRACE_GETREGSET, original->thread, &registers)) return;
+  if (!transfer(PTRACE_GETREGSET, original->thread, &registers)) return -ESRCH;
   long result = RESULT(registers);
   set_arguments(&registers, original);
-  RESULT(registers) = changed->overrides && result >= 0 ? changed->result : result;
+  if (changed->repeats) {
+    REPEAT(registers);
+  } else {
+    RESULT(registers) = changed->overrides && result >= 0 ? changed->result : result;
+  }
   transfer(PTRACE_SETREGSET, original->thread, &registers);
+  return result;
 }
 
 void answer(Call *call, long result) {
