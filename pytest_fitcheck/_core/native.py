@@ -32,13 +32,9 @@ def find_compiler() -> tuple[str, ...]:
 
 
 def built_once(
-    name: str,
-    sources: Sequence[Path],
-    build: Callable[[Path], None],
-    options: Sequence[str] = (),
-    product: str = "*.so",
+    name: str, sources: Sequence[Path], build: Callable[[Path], None], options: Sequence[str] = ()
 ) -> Path:
-    """Return a cached folder of compiled code, calling ``build`` if it has no ``product``.
+    """Return a cached folder of compiled code, calling ``build`` to fill it if there is none.
 
     The cache key covers the sources, the options and the platform. The folder is renamed into
     place, so no process sees it half built. Raise ``Unsupported`` if it cannot be made.
@@ -50,9 +46,9 @@ def built_once(
         key.update(path.read_bytes())
     folder = _private_folder() / f"{name}-{key.hexdigest()[:16]}"
     try:
-        if not any(folder.glob(product)):
+        if not any(folder.glob("*.so")):
             with filelock.FileLock(folder.with_suffix(".lock")):
-                if not any(folder.glob(product)):
+                if not any(folder.glob("*.so")):
                     draft = folder.with_suffix(".draft")
                     shutil.rmtree(draft, ignore_errors=True)
                     draft.mkdir(mode=0o700)

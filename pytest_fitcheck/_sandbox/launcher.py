@@ -23,7 +23,7 @@ from .allowed import Allowed
 
 MAX_SCRATCH_BYTES = 16 * GIB
 _NATIVE, _SITE = Path(__file__).with_name("native"), Path(__file__).with_name("site")
-_SUPERVISOR = "fitcheck-sandbox"
+_SUPERVISOR, _SHORTCUT = "fitcheck-sandbox", "shortcut.so"
 # The C library asks these services for hosts and users, as nsswitch.conf(5) tells it to.
 _RESOLVERS = ("/run/nscd", "/run/systemd/resolve", "/run/systemd/userdb", "/var/lib/sss/pipes/nss")
 _VARIABLES = {
@@ -80,6 +80,7 @@ class Launcher:
             addresses = tuple(each for each in addresses if each in inside.settings().addresses)
         settings = [str(self.machine.folder / "findings"), str(self._cache), addresses]
         variables["PYTHONPATH"] = os.pathsep.join([str(_SITE), variables["PYTHONPATH"]])
+        variables["LD_PRELOAD"] += f"{os.pathsep}{_built_folder() / _SHORTCUT}"
         return variables | _VARIABLES | {inside.VARIABLE: json.dumps(settings)}
 
     def changes(self) -> list[Path]:
@@ -116,12 +117,19 @@ def _try_sandbox() -> str | None:
 
 
 def _supervised(folder: Path, options: Sequence[str], arguments: Sequence[str]) -> list[str]:
-    program = built_once("sandbox", sorted(_NATIVE.glob("*.[ch]")), _build, product=_SUPERVISOR)
     scratch = ["--folder", str(folder), "--most-bytes", str(MAX_SCRATCH_BYTES)]
     log = ["--log", str(folder / "findings")]
-    return [str(program / _SUPERVISOR), *scratch, *log, *options, "--", *arguments]
+    return [str(_built_folder() / _SUPERVISOR), *scratch, *log, *options, "--", *arguments]
+
+
+def _built_folder() -> Path:
+    return built_once("sandbox", sorted(_NATIVE.rglob("*.[ch]")), _build)
 
 
 def _build(draft: Path) -> None:
-    sources = map(str, sorted(_NATIVE.glob("*.c")))
-    compile_c(find_compiler(), draft, "-O1", "-D_GNU_SOURCE", *sources, "-o", _SUPERVISOR)
+    for output, folder, flags in [
+        (_SUPERVISOR, _NATIVE, []),
+        (_SHORTCUT, _NATIVE / "preloaded", ["-shared"]),
+    ]:
+        sources = map(str, sorted(folder.glob("*.c")))
+        compile_c(find_compiler(), draft, "-O1", "-D_GNU_SOURCE", *flags, *sources, "-o", output)

@@ -1,6 +1,7 @@
 """Does the file operations on its input in the current folder, and prints what each gave.
 
-A path is either a name, or a pair of a slot of open descriptors and a name that starts there.
+A path is a name, or a pair of a start and a name. The start is a slot of open descriptors, or "/"
+for an absolute path.
 """
 
 # ruff: noqa: PTH109, PTH115, PTH208, PTH211
@@ -16,7 +17,10 @@ SLOTS = {}
 
 
 def at(path, keyword="dir_fd"):
-    return (path, {}) if isinstance(path, str) else (path[1], {keyword: SLOTS[path[0]]})
+    if isinstance(path, str):
+        return path, {}
+    start, name = path
+    return (f"{ROOT}/{name}", {}) if start == "/" else (name, {keyword: SLOTS[start]})
 
 
 def call(function, path, *args, **options):

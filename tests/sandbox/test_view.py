@@ -21,8 +21,9 @@ pytestmark = virtual_gpu
 NAMES = ["f", "g", "d", "d/f", "d/e", "d/e/f", "empty", "n", "d/n", "n/f", "e", "to_d", "to_d/f"]
 NAMES += ["to_f", "to_n", "d/twin", "d/", "n/", "f/", "d/e/../f", "./d/./n"]
 names, slots = st.sampled_from(NAMES), st.integers(0, 1)
-paths = names | names | st.tuples(slots, names)
-modes, sizes = st.sampled_from([0o755, 0o700, 0o555, 0o644, 0o444]), st.integers(0, 12)
+paths = names | st.tuples(st.just("/"), names) | st.tuples(slots, names)
+# Each can be searched: docs/sandbox.md has the limit on folders that cannot.
+modes, sizes = st.sampled_from([0o755, 0o700, 0o555, 0o500, 0o300]), st.integers(0, 12)
 ON_A_PATH = "create create_new append read map list stat lstat readlink mkdir rmdir unlink touch"
 operations = st.one_of(
     st.tuples(st.sampled_from(ON_A_PATH.split()), paths),

@@ -23,7 +23,7 @@ def test_two_runs_that_start_together_compile_once_into_a_private_folder(tmp_pat
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     runs = [subprocess.Popen(on_cards("t4", "true"), umask=0) for _ in range(2)]
     assert [run.wait() for run in runs] == [0, 0]
-    assert (tmp_path / "calls").read_text() == "\n" * 3  # the stubs, the library and the sandbox
+    assert (tmp_path / "calls").read_text() == "\n" * 4  # two for the cards, two for the sandbox
     assert (tmp_path / "pytest-fitcheck").stat().st_mode & 0o777 == 0o700
 
 

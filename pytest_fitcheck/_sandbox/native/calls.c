@@ -8,6 +8,7 @@
 #include <sys/prctl.h>
 
 #include "sandbox.h"
+#include "shortcut.h"
 
 #if defined(__x86_64__)
 #define ARCHITECTURE AUDIT_ARCH_X86_64
@@ -26,6 +27,8 @@ enum {
   { NONE, position, NONE, follow }
 #define AT(flags, follow) \
   { 0, 1, flags, follow }
+#define LOW(position) ((position) * sizeof(uint64_t))
+#define HIGH(position) (LOW(position) + sizeof(uint32_t))
 #define DESCRIPTOR \
   { 0, NONE, NONE, true }
 
@@ -138,10 +141,10 @@ static void return_if_equal(unsigned value, unsigned action) {
   add(BPF_RET, action, 0, 0);
 }
 
-// Takes an action on a call whose argument has a value in its low 32 bits.
-static void return_if_argument(int number, int position, unsigned value, unsigned action) {
+// Takes an action on a call if one half of an argument has a value.
+static void return_if_argument(int number, size_t half, unsigned value, unsigned action) {
   add(BPF_JMP | BPF_JEQ, number, 0, 4);
-  load(offsetof(struct seccomp_data, args) + position * sizeof(uint64_t));
+  load(offsetof(struct seccomp_data, args) + half);
   return_if_equal(value, action);
   load(offsetof(struct seccomp_data, nr));
 }
@@ -159,11 +162,14 @@ void install_filter(void) {
   }
   add(BPF_JMP | BPF_JGE, FIRST_UNKNOWN, 0, 1);  // a newer call may change files
   add(BPF_RET, missing, 0, 0);
-  return_if_argument(SYS_sendto, 5, 0, SECCOMP_RET_ALLOW);  // it has no address
+  return_if_argument(SYS_newfstatat, HIGH(0), SHORTCUT_TAG, SECCOMP_RET_ALLOW);
+  return_if_argument(SYS_fstat, HIGH(0), SHORTCUT_TAG, SECCOMP_RET_ALLOW);
+  return_if_argument(SYS_openat, HIGH(0), SHORTCUT_TAG, SECCOMP_RET_ALLOW);  // Landlock still holds
+  return_if_argument(SYS_sendto, LOW(5), 0, SECCOMP_RET_ALLOW);              // it has no address
   // The supervisor could not read a process that is not dumpable, so the call does nothing.
-  return_if_argument(SYS_prctl, 0, PR_SET_DUMPABLE, SECCOMP_RET_ERRNO | 0);
+  return_if_argument(SYS_prctl, LOW(0), PR_SET_DUMPABLE, SECCOMP_RET_ERRNO | 0);
   for (size_t i = 0; i < COUNT(REFUSED_IOCTLS); i++) {
-    return_if_argument(SYS_ioctl, 1, REFUSED_IOCTLS[i], SECCOMP_RET_ERRNO | EPERM);
+    return_if_argument(SYS_ioctl, LOW(1), REFUSED_IOCTLS[i], SECCOMP_RET_ERRNO | EPERM);
   }
   for (size_t i = 0; i < COUNT(FILE_CALLS); i++) {
     return_if_equal(FILE_CALLS[i].number, SECCOMP_RET_TRACE);

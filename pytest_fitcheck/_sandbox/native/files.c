@@ -89,21 +89,24 @@ static int open_to_write(Call *call, Operand operand, Place *place, int flags) {
 
 int open_file(Call *call, Operand operand) {
   int flags = operand.flags == NONE ? O_CREAT | O_WRONLY | O_TRUNC : flags_of(call, operand);
-  if (flags & O_PATH) flags &= O_PATH | O_NOFOLLOW;
+  if (flags & O_PATH) flags &= O_PATH | O_NOFOLLOW | O_DIRECTORY;
   bool must_be_new = (flags & O_CREAT) && (flags & O_EXCL);
   Path path;
   Place place;
   int error = read_text(call, call->args[operand.path], path);
   if (error) return error;
-  bool follow = !must_be_new && (!(flags & O_NOFOLLOW) || (*path && path[strlen(path) - 1] == '/'));
+  bool names_folder = *path && path[strlen(path) - 1] == '/';
+  bool follow = names_folder ? !(flags & O_CREAT) : !must_be_new && !(flags & O_NOFOLLOW);
   error = find(call, folder_of(call, operand), path, follow, &place);
+  if ((!error || error == -ELOOP) && (flags & O_CREAT) && !strcmp(place.ending, "/"))
+    return -EISDIR;
   if (error) return error;
   if (!place.exists) {
     error = flags & O_CREAT ? prepare_entry(&place) : -ENOENT;
     return error ? error : redirect(call, operand, &place, place.real);
   }
   if (must_be_new) return -EEXIST;
-  if (*place.ending && !S_ISDIR(place.status.st_mode)) return flags & O_CREAT ? -EISDIR : -ENOTDIR;
+  if ((*place.ending || (flags & O_DIRECTORY)) && !S_ISDIR(place.status.st_mode)) return -ENOTDIR;
   if (S_ISLNK(place.status.st_mode)) return redirect(call, operand, &place, place.real);
   if (flags & (O_ACCMODE | O_TRUNC)) return open_to_write(call, operand, &place, flags);
   return redirect_to_content(call, operand, &place, flags & O_PATH ? F_OK : R_OK);
@@ -278,8 +281,13 @@ int change_attribute(Call *call, Operand operand) {
 #endif
   int error = prepare_file(&place, sets_mode);
   if (error || place.plain) return error;
+  if (sets_mode) note_diversion(place.origin);
   // Its pin is a symbolic link that must not be followed out of the view.
   if (by_descriptor && S_ISLNK(place.status.st_mode)) return -EOPNOTSUPP;
+  if (is_within(place.real, "/proc")) {  // a removed folder, which only the supervisor can reach
+    answer(call, call->number == SYS_fchmod && chmod(place.real, call->args[1]) ? -errno : 0);
+    return 0;
+  }
   if (by_descriptor) operand.path = take_a_path(call, operand);
   return redirect(call, operand, &place, place.real);
 }
@@ -337,9 +345,9 @@ int link_entry(Call *call, Operand operand) {
   operand.follow = flags_of(call, operand) & AT_SYMLINK_FOLLOW;
   int error = find_file(call, operand, &from);
   if (error >= 0) error = find_entry(call, second(operand), &to);
-  if (!error) error = to.exists ? -EEXIST : prepare_entry(&to);
-  if (!error && S_ISDIR(from.status.st_mode)) error = -EPERM;
+  if (!error) error = to.exists ? -EEXIST : *to.ending ? -ENOENT : prepare_entry(&to);
   if (error) return error;
+  if (from.zone == REAL && to.zone != REAL && S_ISDIR(from.status.st_mode)) return -EPERM;
   // No link may join the two sides, or a write in the view would reach a real file.
   if (from.zone != REAL && to.zone == REAL) return -EXDEV;
   if (from.zone == REAL && to.zone != REAL) {

@@ -56,10 +56,18 @@ static void add_entries(Listing *listing, const Origin *origin, bool real, long 
   closedir(folder);
 }
 
+// Lets the supervisor into a counterpart. Returns the mode to put back, or 0 if it is unchanged.
+static mode_t open_up(const Origin *folder) {
+  struct stat status;
+  if (stat(folder->pin, &status) || (status.st_mode & S_IRWXU) == S_IRWXU) return 0;
+  return chmod(folder->pin, status.st_mode | S_IRWXU) ? 0 : status.st_mode;
+}
+
 // Brings up one real entry of a folder, so that the kernel sees that the folder is not empty.
 int bring_first_entry(const Place *folder) {
   if (!folder->exists || !folder->origin || !S_ISDIR(folder->status.st_mode)) return 0;
   Listing listing = {0};
+  mode_t mode = open_up(folder->origin);
   add_entries(&listing, folder->origin, true, 0);
   Path name;
   int error = 0;
@@ -67,6 +75,7 @@ int bring_first_entry(const Place *folder) {
     format(name, "%s/%s", folder->name, listing.entries[0].d_name);
     error = is_real(name) ? -ENOTEMPTY : bring(name);
   }
+  if (mode) chmod(folder->origin->pin, mode);
   free(listing.entries);
   return error;
 }
@@ -108,8 +117,10 @@ void list_folder(Call *call) {
   if (position && (position < FIRST_POSITION || position > END_POSITION)) return;
   Listing listing = {0};
   if (position != END_POSITION && !stat(origin->pin, &status) && status.st_nlink) {
+    mode_t mode = open_up(origin);
     add_entries(&listing, origin, true, position);
     add_entries(&listing, origin, false, position);
+    if (mode) chmod(origin->pin, mode);
     qsort(listing.entries, listing.count, sizeof *listing.entries, compare_positions);
   }
   call->args[1] = deliver(call, listing);

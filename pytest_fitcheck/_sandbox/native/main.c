@@ -17,7 +17,7 @@ enum {
   END_OF_CALL = SIGTRAP | 0x80,
   CHECK_MICROSECONDS = 100000,
   // Calls come in bursts, and waking from sleep takes longer than deciding one.
-  POLLS_BEFORE_SLEEP = 100,
+  POLLS_BEFORE_SLEEP = 20,
   NOT_EXECUTABLE = 126,  // as in a shell
   NOT_FOUND = 127,
 };

@@ -5,9 +5,11 @@
 // then makes the change to the counterpart, with its own checks and errors. Content is copied only
 // when it is about to be written, so moving or removing a large file or a whole folder is free.
 #include <search.h>
+#include <sys/mman.h>
 #include <sys/sendfile.h>
 
 #include "sandbox.h"
+#include "shortcut.h"
 
 // One real name that has been brought up.
 typedef struct {
@@ -28,6 +30,7 @@ static struct {
   size_t count;
   void *by_path, *by_inode;  // trees of tsearch
   unsigned pins;             // how many names in the store have been used
+  Changes *changes;
 } brought;
 
 static int compare_paths(const void *one, const void *other) {
@@ -49,6 +52,7 @@ static Inode *find_inode(const struct stat *status) {
 static void add_inode(const struct stat *status, Origin *origin) {
   Inode *inode = grown(NULL, 0, sizeof *inode);
   *inode = (Inode){status->st_dev, status->st_ino, origin};
+  brought.changes->inodes[inode->number % INODE_SLOTS]++;
   tsearch(inode, &brought.by_inode, compare_inodes);
 }
 
@@ -56,6 +60,7 @@ static void remove_inode(const struct stat *status, const Origin *origin) {
   Inode *inode = find_inode(status);
   if (!inode || inode->origin != origin) return;
   tdelete(inode, &brought.by_inode, compare_inodes);
+  brought.changes->inodes[inode->number % INODE_SLOTS]--;
   free(inode);
 }
 
@@ -150,10 +155,29 @@ int bring_as(const char *lower, const char *upper) {
   return 0;
 }
 
+static bool share_changes(void) {
+  Path path;
+  format(path, "%s/shortcut", settings.store);
+  int file = open(path, O_RDWR | O_CREAT | O_CLOEXEC, S_IRUSR | S_IWUSR);
+  if (file < 0 || ftruncate(file, sizeof(Changes))) return false;
+  brought.changes = mmap(NULL, sizeof(Changes), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  close(file);
+  if (brought.changes == MAP_FAILED) return false;
+  brought.changes->diversions = settings.nested;  // the outer view's changes are not in it
+  return !setenv(SHORTCUT_VARIABLE, path, true);
+}
+
 void start_upper_tree(void) {
-  if (mkdir(settings.store, S_IRWXU) || bring_as("", settings.upper)) {
+  if (mkdir(settings.store, S_IRWXU) || !share_changes() || bring_as("", settings.upper)) {
     die("the scratch space cannot be written");
   }
+}
+
+// Notes that a real file is about to be moved, removed or closed off, if paths lead through it.
+void note_diversion(Origin *origin) {
+  if (!origin || origin->diverts) return;
+  origin->diverts = S_ISDIR(origin->original.st_mode) || S_ISLNK(origin->original.st_mode);
+  brought.changes->diversions += origin->diverts;
 }
 
 // Brings up a path that exists in the view, with the folders that lead to it.
@@ -236,6 +260,7 @@ size_t brought_count(void) { return brought.count; }
 const char *brought_path(size_t index) { return brought.in_order[index]->lower; }
 
 static void free_origin(Origin *origin, const struct stat *counterpart) {
+  brought.changes->diversions -= origin->diverts;
   remove_inode(counterpart, origin);
   remove_inode(&origin->original, origin);
   if (S_ISDIR(origin->original.st_mode)) {

@@ -112,6 +112,7 @@ typedef struct {
   bool filled;           // the counterpart has content of its own
   unsigned names;        // how many of the real file's hard links have been brought up
   bool reopened;         // a descriptor of the real file has been moved to the counterpart
+  bool diverts;          // it counts among the diversions of shortcut.h
 } Origin;
 
 void reopen_readers(Origin *origin);
@@ -124,6 +125,7 @@ void start_upper_tree(void);
 Origin *origin_of(const struct stat *status);
 Origin *origin_at(const char *lower);
 bool is_foreign(const Origin *origin);
+void note_diversion(Origin *origin);
 int bring(const char *name);
 int bring_as(const char *lower, const char *upper);
 int fill(Origin *origin, bool empty);

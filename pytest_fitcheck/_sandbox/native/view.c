@@ -151,6 +151,16 @@ static int follow_open_file(Walk *walk) {
   return restart(walk, name);
 }
 
+static bool is_last(const Walk *walk) { return !walk->next[strspn(walk->next, "/")]; }
+
+static const char *ending_of(const char *path) {
+  size_t length = strlen(path);
+  if (length && path[length - 1] == '/') return "/";
+  const char *last = strrchr(path, '/');
+  last = last ? last + 1 : path;
+  return !strcmp(last, ".") || !strcmp(last, "..") ? "/." : "";
+}
+
 static int follow_link(Walk *walk) {
   Place *place = walk->place;
   Path target = "", joined;
@@ -163,14 +173,13 @@ static int follow_link(Walk *walk) {
     return follow_open_file(walk);
   }
   if (readlink(place->real, target, sizeof target - 1) < 0) return -errno;
+  if (is_last(walk) && !*place->ending) place->ending = ending_of(target);
   if (target[0] == '/') return restart(walk, target);
   *strrchr(place->name, '/') = 0;
   if (strlen(place->name) + strlen(target) + 1 >= PATH_MAX) return -ENAMETOOLONG;
   format(joined, "%s/%s", place->name, target);
   return restart(walk, joined);
 }
-
-static bool is_last(const Walk *walk) { return !walk->next[strspn(walk->next, "/")]; }
 
 // Takes the next component. A last one may be missing.
 static int step(Walk *walk, bool follow) {
@@ -211,14 +220,6 @@ static int step(Walk *walk, bool follow) {
   return S_ISLNK(place->status.st_mode) && (follow || !is_last(walk)) ? follow_link(walk) : 0;
 }
 
-static const char *ending_of(const char *path) {
-  size_t length = strlen(path);
-  if (length && path[length - 1] == '/') return "/";
-  const char *last = strrchr(path, '/');
-  last = last ? last + 1 : path;
-  return !strcmp(last, ".") || !strcmp(last, "..") ? "/." : "";
-}
-
 static int bring_place(Place *place) {
   if (place->zone != LOWER) return 0;
   int error = bring(place->name);
@@ -244,6 +245,9 @@ int find(const Call *call, int folder, const char *path, bool follow, Place *pla
   if (path[0] != '/') {
     Path link;
     descriptor_link(call, folder, link);
+    if (folder != AT_FDCWD && !stat(link, &place->status) && !S_ISDIR(place->status.st_mode)) {
+      return -ENOTDIR;
+    }
     int same = name_behind(link, base);
     if (same < 0) return same;
     place->plain = same;
@@ -287,7 +291,9 @@ int prepare_entry(Place *place) {
   const Origin *origin = lstat(upper, &status) ? NULL : origin_of(&status);
   if (is_foreign(origin) && access(*origin->lower ? origin->lower : "/", W_OK)) return -errno;
   place->plain = false;
-  return bring_place(place);
+  error = bring_place(place);
+  note_diversion(place->origin);
+  return error;
 }
 
 // Readies a file for a change of its content or its attributes, by the path in `real`.
