@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from pytest_fitcheck import Workload, find_batch_size
-from pytest_fitcheck._checker import Checker, CheckerSettings, make_checker
+from pytest_fitcheck._control.checker import Checker, CheckerSettings, make_checker
 
 TRAIN = {"mode": "train", "seq_len": 512}
 CASES = [

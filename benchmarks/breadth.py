@@ -17,7 +17,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from pytest_fitcheck import Workload
-from pytest_fitcheck._checker import CheckerSettings, make_checker
+from pytest_fitcheck._control.checker import CheckerSettings, make_checker
 from pytest_fitcheck._core.errors import one_line
 from pytest_fitcheck._core.fields import TASKS
 

@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from pytest_fitcheck._datasets.api import profile_dataset
+from pytest_fitcheck._ml.datasets.api import profile_dataset
 
 MEMORY_LIMIT_MB = 500
 RATIO_LIMIT = 13

@@ -14,8 +14,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from pytest_fitcheck._core.hardware.catalogue import catalogue
 from pytest_fitcheck._core.units import GIB, MIB
-from pytest_fitcheck._hardware.catalogue import catalogue
 
 CARDS = {"H100": "h100", "L40S": "l40s", "A100": "a100-80gb"}
 # NVML's totals in MiB, from public logs of nvidia-smi. Its figure for use has the driver's share.

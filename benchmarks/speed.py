@@ -13,8 +13,8 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from pytest_fitcheck import Workload
-from pytest_fitcheck._checker import CheckerSettings, make_checker
-from pytest_fitcheck._worker.prober import host_worker
+from pytest_fitcheck._control.checker import CheckerSettings, make_checker
+from pytest_fitcheck._control.prober import host_worker
 
 # Hidden size, MLP size, layers and heads of the Llama 3.1 models.
 SHAPES = {

@@ -9,11 +9,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ._api import check as check
-    from ._api import find_batch_size as find_batch_size
-    from ._api import load as load
-    from ._api import profile_hardware as profile_hardware
-    from ._api import profile_model as profile_model
+    from ._control.decide.batch_search import BatchPlan as BatchPlan
     from ._core.decision import Attempt as Attempt
     from ._core.decision import Decision as Decision
     from ._core.decision import Verdict as Verdict
@@ -28,11 +24,15 @@ if TYPE_CHECKING:
     from ._core.errors import Unsupported as Unsupported
     from ._core.result import ModelProfile as ModelProfile
     from ._core.workload import Workload as Workload
-    from ._datasets.api import profile_dataset as profile_dataset
-    from ._datasets.summary import DatasetProfile as DatasetProfile
-    from ._decide.batch_search import BatchPlan as BatchPlan
-    from ._fit import Fit as Fit
-    from ._watch.watch import Watch as Watch
+    from ._frontend.api import check as check
+    from ._frontend.api import find_batch_size as find_batch_size
+    from ._frontend.api import load as load
+    from ._frontend.api import profile_hardware as profile_hardware
+    from ._frontend.api import profile_model as profile_model
+    from ._frontend.fit import Fit as Fit
+    from ._ml.datasets.api import profile_dataset as profile_dataset
+    from ._ml.datasets.summary import DatasetProfile as DatasetProfile
+    from ._ml.watch.watch import Watch as Watch
 
 _HOMES = {
     "Attempt": "._core.decision",

@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, purpose in _COMMANDS.items():
         commands.add_parser(name, help=purpose)
     name = parser.parse_args(given[:1]).command
-    status: int = importlib.import_module(f"._shell.{name}", __package__).main(given[1:])
+    status: int = importlib.import_module(f"._frontend.shell.{name}", __package__).main(given[1:])
     return status
 
 

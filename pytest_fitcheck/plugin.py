@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from ._plugin import options
-from ._user_code import mark_decorator
+from ._core.user_code import mark_decorator
+from ._frontend.plugin import options
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from ._core.device import Hardware
-    from ._fit import Fit
-    from ._watch.watch import Watch
+    from ._frontend.fit import Fit
+    from ._ml.watch.watch import Watch
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -37,7 +37,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "dry-run first, and healed or skipped if it cannot run.",
     )
     if options.is_on(config) and not config.pluginmanager.has_plugin(options.BODY_CHILD):
-        from ._plugin.activation import activate
+        from ._frontend.plugin.activation import activate
 
         activate(config)
 
@@ -45,7 +45,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     reports = [report for group in terminalreporter.stats.values() for report in group]
     if watched := [report for report in reports if "watch" in getattr(report, "fitcheck", ())]:
-        from ._plugin.hooks.watching import write_summary
+        from ._frontend.plugin.hooks.watching import write_summary
 
         write_summary(terminalreporter, watched)
 
@@ -53,7 +53,7 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
 @pytest.fixture
 def fit_watch(request: pytest.FixtureRequest) -> Iterator[Watch]:
     """Hooks on a model's layers, which are removed when the test ends."""
-    from ._plugin.hooks.watching import watching
+    from ._frontend.plugin.hooks.watching import watching
 
     yield from watching(request)
 
@@ -61,7 +61,7 @@ def fit_watch(request: pytest.FixtureRequest) -> Iterator[Watch]:
 @pytest.fixture
 def fit(request: pytest.FixtureRequest) -> Fit:
     """The effective fields of the ``fits`` mark, with ``device``, ``dtype`` and ``load()``."""
-    from ._plugin.fixtures import make_fit
+    from ._frontend.plugin.fixtures import make_fit
 
     return make_fit(request)
 
@@ -69,6 +69,6 @@ def fit(request: pytest.FixtureRequest) -> Fit:
 @pytest.fixture(scope="session")
 def fit_hardware(request: pytest.FixtureRequest) -> Hardware:
     """This machine's accelerators, CPU, RAM and library versions."""
-    from ._plugin.fixtures import find_hardware
+    from ._frontend.plugin.fixtures import find_hardware
 
     return find_hardware(request.config)

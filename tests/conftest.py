@@ -10,7 +10,8 @@ from _pytest.pytester import SysModulesSnapshot
 from hypothesis import settings
 from support import LLAMA_8B, TINY_LLAMA, write_config
 
-from pytest_fitcheck import _api, _checker
+from pytest_fitcheck._control import checker as _checker
+from pytest_fitcheck._frontend import api as _api
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("quick")

@@ -10,9 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from support import DEVICES
 
-from pytest_fitcheck._sandbox.allowed import parse_allowed
-from pytest_fitcheck._sandbox.launcher import Launcher
-from pytest_fitcheck._virtual.findings import read_findings
+from pytest_fitcheck._control.launch.allowed import parse_allowed
+from pytest_fitcheck._control.launch.launcher import Launcher
+from pytest_fitcheck._core.findings import read_findings
 
 
 def sandboxed(folder, *command, allow=(), **options):

@@ -9,9 +9,9 @@ import pytest
 import torch
 from packaging.version import Version
 
+from pytest_fitcheck._core.hardware.catalogue import catalogue
+from pytest_fitcheck._core.hardware.host import profile_cpu
 from pytest_fitcheck._core.units import GIB
-from pytest_fitcheck._hardware.catalogue import catalogue
-from pytest_fitcheck._hardware.host import profile_cpu
 
 TINY_LLAMA = {
     "model_type": "llama",
@@ -53,14 +53,14 @@ def write_config(folder, values):
 
 
 def simulate(workload, card="a100-80gb", capacity=None):
-    from pytest_fitcheck._simulator import simulated
+    from pytest_fitcheck._worker.simulator import simulated
 
     device = DEVICES[card]
     return simulated.simulate(workload, device, capacity or device.total_bytes, uuid.uuid4().hex)
 
 
 def measure(workload, capacity=4 * GIB, free_ram=4 * GIB):
-    from pytest_fitcheck._dryrun import real
+    from pytest_fitcheck._worker.dryrun import real
 
     return real.measure(workload, DEVICES["cpu"], capacity, free_ram, real.OtherUsers())
 

@@ -10,10 +10,10 @@ import yaml
 from markdown_it import MarkdownIt
 
 import pytest_fitcheck
-from pytest_fitcheck._ci.lockfile import read_peaks
 from pytest_fitcheck._core import fields
-from pytest_fitcheck._hardware.catalogue import catalogue
-from pytest_fitcheck._plugin import options
+from pytest_fitcheck._core.hardware.catalogue import catalogue
+from pytest_fitcheck._frontend.ci.lockfile import read_peaks
+from pytest_fitcheck._frontend.plugin import options
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import torch
 
-from .. import _torch_compat as compat
+from .._core.cards_file import Peak, read_peaks
+from .._core.hardware import nvml
 from .._core.units import MIB
-from .._hardware import nvml
-from .._models.libraries import drop_quantization_tables
-from .._user_code.torch_settings import apply_settings, current_settings
+from .._core.user_code.torch_settings import apply_settings, current_settings
+from .._ml import torch_compat as compat
+from .._ml.models.libraries import drop_quantization_tables
 from .._virtual import runtime
-from .._virtual.machine import Peak, read_peaks
 from .folders import scratch_folder
 
 SMALL_BYTES = 8 * MIB

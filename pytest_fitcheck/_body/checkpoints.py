@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch_compat as compat
 from .._core.after_import import after_import, replace_everywhere
 from .._core.files import write_atomically
 from .._core.units import MIB
+from .._ml import torch_compat as compat
 from .._virtual import hollow, runtime, values
 from .folders import scratch_folder
 from .headers import SHAPES_KEY, hollow_copy

@@ -11,14 +11,10 @@ from pathlib import Path
 
 import torch
 
-from .. import _torch_compat as compat
-from .._allocator.trace import CATEGORIES
+from .._core.allocator.trace import CATEGORIES
+from .._core.cards_file import Peak
 from .._core.device import Device
-from .._core.result import SIMULATED, VIRTUAL, Memory, Outcome, Result
-from .._core.units import format_size
-from .._tracing.guesses import undecided
-from .._virtual import runtime, values
-from .._virtual.findings import (
+from .._core.findings import (
     CONTEXT_NOTE,
     Findings,
     Refusal,
@@ -27,7 +23,11 @@ from .._virtual.findings import (
     log_size,
     read_findings,
 )
-from .._virtual.machine import Peak
+from .._core.result import SIMULATED, VIRTUAL, Memory, Outcome, Result
+from .._core.units import format_size
+from .._ml import torch_compat as compat
+from .._ml.tracing.guesses import undecided
+from .._virtual import runtime, values
 from . import body_state, generation, host_memory
 from .cards import SMALL_BYTES, Cards, seed_generators
 from .folders import private_folder, scratch_folder

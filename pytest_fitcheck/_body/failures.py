@@ -11,10 +11,10 @@ from types import TracebackType
 
 import torch.distributed as dist
 
-from .. import _torch_compat as compat
 from .._core.error_kinds import ErrorKind, classify_error
 from .._core.errors import one_line
 from .._core.project import is_users_module
+from .._ml import torch_compat as compat
 from .._virtual import runtime
 
 

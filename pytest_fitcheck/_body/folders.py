@@ -6,6 +6,7 @@ import functools
 import os
 from pathlib import Path
 
+from .._core import sandbox_settings
 from .._core.device import VIRTUAL_GPU_VARIABLE
 from .._sandbox import inside
 
@@ -20,6 +21,6 @@ def scratch_folder() -> Path:
 def private_folder() -> Path:
     """Return a folder for files that tests are given, in which one test's changes are dropped."""
     in_view = Path(f"{scratch_folder()}-tests")
-    if inside.VARIABLE in os.environ and not inside.lasts(in_view):
+    if sandbox_settings.VARIABLE in os.environ and not inside.lasts(in_view):
         return in_view
     return scratch_folder() / "tests"

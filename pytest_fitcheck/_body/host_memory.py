@@ -14,9 +14,9 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from .. import _torch_compat as compat
 from .._core.units import GIB, MIB
-from .._tracing.operators import (
+from .._ml import torch_compat as compat
+from .._ml.tracing.operators import (
     Layout,
     bytes_in,
     info_of,

@@ -20,14 +20,14 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from .. import _torch_compat as compat
-from .._allocator import trace as kinds
-from .._allocator.replay import replay
+from .._core.allocator import trace as kinds
+from .._core.allocator.replay import replay
 from .._core.device import Device
 from .._core.result import SIMULATED, VIRTUAL, Memory
-from .._tracing.history import Doing, joined_trace
-from .._tracing.operators import tensors_in
-from .._tracing.releases import installed_runtime
+from .._ml import torch_compat as compat
+from .._ml.tracing.history import Doing, joined_trace
+from .._ml.tracing.operators import tensors_in
+from .._ml.tracing.releases import installed_runtime
 
 _MAX_EVENTS = 400_000  # each takes about 1 KiB of RAM while the history is read
 

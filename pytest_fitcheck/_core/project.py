@@ -8,11 +8,13 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+PACKAGE = Path(__file__).parent.parent
+"""fitcheck's own folder."""
 LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate")
 _INSTALLED = re.compile(r"[\\/](?:site|dist)-packages[\\/]")
 _NOT_PROJECT = (
     str(Path(os.__file__).parent) + os.sep,
-    str(Path(__file__).parent.parent) + os.sep,
+    str(PACKAGE) + os.sep,
     "/proc/",
     "/sys/",
     "/dev/",

@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from importlib.machinery import SourceFileLoader
 
-from . import inside
+from .._core import sandbox_settings
 
 _SOURCE_TIME = slice(8, 12)  # in the header of a .pyc file, by PEP 552
 # Bytecode is told apart by whole seconds, so a module that a test has just written is not kept.
@@ -19,7 +19,7 @@ _MIN_AGE_SECONDS = 10
 def install() -> None:
     """Have the import system read and write that cache, for modules that have no bytecode."""
     read, write = SourceFileLoader.get_data, SourceFileLoader.set_data
-    folder = f"{inside.settings().cache}/bytecode/"
+    folder = f"{sandbox_settings.settings().cache}/bytecode/"
 
     def get_data(loader: SourceFileLoader, path: str) -> bytes:
         try:

@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable, Container, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Protocol
 
+from .._core import sandbox_settings
 from .._core.after_import import after_import
 from . import inside
 
@@ -58,7 +59,7 @@ def install() -> None:
 def _check(method: str, host: str, port: int, error: Callable[[str], Exception]) -> None:
     """Raise ``error`` unless a request only reads, or goes to a server that the dry run may use."""
     host = host.strip("[]").lower()
-    if method.upper() in _READING or (host, port) in inside.settings().addresses:
+    if method.upper() in _READING or (host, port) in sandbox_settings.settings().addresses:
         return
     sockets = sys.modules["socket"]
     try:

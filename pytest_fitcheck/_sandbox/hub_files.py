@@ -10,6 +10,7 @@ import functools
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from .._core import sandbox_settings
 from .._core.after_import import after_import
 from . import inside
 
@@ -55,6 +56,8 @@ def _kept_path(url: object, etag: object) -> Path:
     from pathlib import Path
 
     version = repr((str(url).partition("?")[0], etag))
-    folder = Path(inside.settings().cache, "hub", hashlib.sha256(version.encode()).hexdigest())
+    folder = Path(
+        sandbox_settings.settings().cache, "hub", hashlib.sha256(version.encode()).hexdigest()
+    )
     folder.mkdir(parents=True, exist_ok=True)
     return folder / "file"

@@ -13,15 +13,15 @@ from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 
+from .._core import sandbox_settings
 from .._core.project import is_users_module
-from . import inside
 
 
 def log_refusal(what: str, address: str) -> None:
     """Log a request whose error is about to be raised. ``address`` is the one to allow."""
 
     def log(kind: str) -> None:
-        with Path(inside.settings().log).open("ab", buffering=0) as file:
+        with Path(sandbox_settings.settings().log).open("ab", buffering=0) as file:
             file.write(f"{kind} {address}\t{what}\n".encode(errors="replace"))
 
     log("aside")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 
-from . import bytecode, downloads, hub_files, inside
+from .._core import sandbox_settings
+from . import bytecode, downloads, hub_files
 
 
 def install() -> None:
     """Let this process download, and keep in fitcheck's cache what later dry runs can reuse."""
-    if inside.VARIABLE in os.environ:
-        inside.settings()  # importing json later, from within an import, could go in a circle
+    if sandbox_settings.VARIABLE in os.environ:
+        sandbox_settings.settings()  # importing json later, from within an import, could go in a circle
         for module in (bytecode, downloads, hub_files):
             module.install()

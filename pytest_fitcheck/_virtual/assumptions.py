@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._tracing.guesses import INDEX_OUTPUTS, chosen_indices
-from .._tracing.operators import tensors_in
+from .._ml.tracing.guesses import INDEX_OUTPUTS, chosen_indices
+from .._ml.tracing.operators import tensors_in
 from . import values
 from .runtime import ALL_FALSE, ALL_TRUE, ASSUMED, INEXACT
 

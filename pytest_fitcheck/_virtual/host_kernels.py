@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import _torch_compat as compat
-from .._tracing.operators import OperatorInfo, map_tensors, tensors_in
+from .._ml import torch_compat as compat
+from .._ml.tracing.operators import OperatorInfo, map_tensors, tensors_in
 from .values import on_host
 
 # A CPU without 16-bit instructions is some fifty times slower on these than in fp32.

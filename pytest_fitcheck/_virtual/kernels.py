@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .. import _torch_compat as compat
-from .._tracing.operators import info_of, tensors_in
+from .._ml import torch_compat as compat
+from .._ml.tracing.operators import info_of, tensors_in
 from . import hollow, host_kernels, runtime, values
 from .assumptions import HAS_ASSUMPTION, MAY_ASSERT, assume_result, would_assert
 from .runtime import ASSUMED, INEXACT, UNKNOWN, UNWRITTEN, thread

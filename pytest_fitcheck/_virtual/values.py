@@ -7,9 +7,9 @@ from collections import Counter
 
 import torch
 
-from .. import _torch_compat as compat
 from .._core.errors import Undecidable
-from .._tracing.guesses import MAX_GUESSES, calling_line
+from .._ml import torch_compat as compat
+from .._ml.tracing.guesses import MAX_GUESSES, calling_line
 from . import hollow, runtime
 from .runtime import ALL_FALSE, ALL_TRUE, ASSUMED, INEXACT, REAL, UNKNOWN, UNWRITTEN
 

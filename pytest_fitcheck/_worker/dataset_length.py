@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from .._checkpoints.files import base_of
 from .._core.device import Device
 from .._core.errors import InvalidInput, Undecidable
 from .._core.result import DECLARED, Outcome, Result
 from .._core.workload import Workload
-from .._datasets.api import profile_dataset
-from .._datasets.summary import DatasetProfile
-from .._simulator import simulated
+from .._ml.checkpoints.files import base_of
+from .._ml.datasets.api import profile_dataset
+from .._ml.datasets.summary import DatasetProfile
+from .simulator import simulated
 
 
 def dataset_length(workload: Workload, device: Device) -> Result:

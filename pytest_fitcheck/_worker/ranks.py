@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from .._core.backends import BACKENDS, module_of
 from .._core.files import write_atomically
+from .._core.protocol import Answer, Ask, decode, encode, unanswered
 from .._core.result import Outcome
-from .protocol import Answer, Ask, decode, encode, unanswered
 
 
 def run_on_ranks(answer: Callable[[Ask], Answer], request: Ask) -> Answer:

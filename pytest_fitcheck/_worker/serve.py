@@ -11,18 +11,18 @@ import importlib
 import os
 import sys
 
-from .._allocator.passes import load_compiled
-from .._allocator.runtime import with_collectives
+from .._core import protocol
+from .._core.allocator.passes import load_compiled
+from .._core.allocator.runtime import with_collectives
+from .._core.channel import open_channel
 from .._core.errors import Undecidable, one_line
 from .._core.fields import BITSANDBYTES_OPTIMIZERS, QUANTIZED
+from .._core.protocol import Answer, Ask, Envelope, Imported, Inspected, engine_of, unanswered
 from .._core.result import DEVICE, META, VIRTUAL, Result
 from .._core.units import MIB
+from .._core.user_code.sources import Sources
+from .._core.user_code.torch_settings import apply_settings, settings_kept
 from .._core.workload import Workload, has_ranks
-from .._user_code.sources import Sources
-from .._user_code.torch_settings import apply_settings, settings_kept
-from . import protocol
-from .process import open_channel
-from .protocol import Answer, Ask, Envelope, Imported, Inspected, engine_of, unanswered
 
 _STACK_BYTES = 120 * MIB  # Linux keeps 128 MiB below the stack free of mappings
 
@@ -60,7 +60,7 @@ def _allow_deep_stack() -> None:
 
 def _reply(request: protocol.Request, sources: Sources) -> Inspected | Imported | Answer:
     if isinstance(request, protocol.Inspect):
-        from .._hardware.devices import inspect_devices
+        from .._ml.devices import inspect_devices
 
         return Inspected(inspect_devices())
     if isinstance(request, protocol.ImportLibraries):
@@ -80,9 +80,9 @@ def _answer_on_rank(request: Ask) -> Answer:
 
 def _answer(request: Ask, sources: Sources) -> Answer:
     """Import the user's functions, do the dry run, and list what its result depends on."""
-    from .._checkpoints.files import watched_files
-    from .._datasets.files import watched_paths
-    from .._user_code.importing import imported
+    from .._ml.checkpoints.files import watched_files
+    from .._ml.datasets.files import watched_paths
+    from .importing import imported
 
     question, subject = request.question, request.question.subject
     user_code, keyed, spent = subject.workload.has_user_code, True, False
@@ -105,7 +105,7 @@ def _answer(request: Ask, sources: Sources) -> Answer:
     data = watched_files(plain.model, tokenizer=bool(plain.dataset))
     data += watched_paths(plain.dataset) if plain.dataset else []
     if result.engine == VIRTUAL and not spent:
-        from .._virtual.dry_run import is_spent
+        from .virtual_run import is_spent
 
         spent = is_spent(request.conditions.device)
     return Answer(result, sources.collect(user_code=user_code, data=data), keyed, spent)
@@ -115,8 +115,8 @@ def _import_libraries(workload: Workload) -> None:
     loaded = len(sys.modules)
     load_compiled()
     with contextlib.suppress(Exception):  # the dry run meets the error again, and reports it
-        from .._dryrun import real  # noqa: F401
-        from .._simulator import simulated  # noqa: F401
+        from .dryrun import real  # noqa: F401
+        from .simulator import simulated  # noqa: F401
 
         if workload.lora:
             importlib.import_module("peft")
@@ -128,10 +128,10 @@ def _import_libraries(workload: Workload) -> None:
 
 def _dry_run(request: Ask, workload: Workload) -> Result:
     """Hand a question to the function that answers its kind."""
-    from .._dryrun import real
-    from .._dryrun.counters import OtherUsers
-    from .._simulator import safety, simulated
     from .dataset_length import dataset_length
+    from .dryrun import real
+    from .dryrun.counters import OtherUsers
+    from .simulator import safety, simulated
 
     question, conditions = request.question, request.conditions
     subject, device, capacity = question.subject, conditions.device, question.subject.capacity
@@ -142,7 +142,7 @@ def _dry_run(request: Ask, workload: Workload) -> Result:
             others = OtherUsers(conditions.others_bytes, conditions.own_bytes)
             if engine_of(question) == DEVICE:
                 return real.measure(workload, device, capacity, request.free_ram, others)
-            from .._virtual import dry_run
+            from . import virtual_run as dry_run
 
             return dry_run.simulate(workload, device, capacity, others)
         case protocol.Simulate(defers=defers, skewed=skewed):

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import DEVICES
 
-from pytest_fitcheck._allocator import passes
-from pytest_fitcheck._allocator.caching import AllocatorSettings, CachingAllocator
-from pytest_fitcheck._allocator.replay import replay
-from pytest_fitcheck._allocator.runtime import Runtime, runtime_for
-from pytest_fitcheck._allocator.trace import Allocation, Trace
+from pytest_fitcheck._core.allocator import passes
+from pytest_fitcheck._core.allocator.caching import AllocatorSettings, CachingAllocator
+from pytest_fitcheck._core.allocator.replay import replay
+from pytest_fitcheck._core.allocator.runtime import Runtime, runtime_for
+from pytest_fitcheck._core.allocator.trace import Allocation, Trace
 from pytest_fitcheck._core.units import MIB
 
 PLAIN, EXPANDABLE = AllocatorSettings(), AllocatorSettings(expandable_segments=True)

@@ -7,10 +7,10 @@ import pytest
 from support import DEVICES
 
 from pytest_fitcheck._core.device import Accelerators, Device, Hardware
+from pytest_fitcheck._core.hardware.catalogue import catalogue
+from pytest_fitcheck._core.hardware.requirement import shortfall
+from pytest_fitcheck._core.protocol import Inspected
 from pytest_fitcheck._core.units import GIB
-from pytest_fitcheck._hardware.catalogue import catalogue
-from pytest_fitcheck._hardware.requirement import shortfall
-from pytest_fitcheck._worker.protocol import Inspected
 
 both = pytest.mark.parametrize("xdist", [(), ("-n2",)], ids=["serial", "xdist"])
 
@@ -60,7 +60,7 @@ def fake_card(pytester, monkeypatch):
     pytester.makeconftest("""
 import os
 from pytest_fitcheck._core.device import Hardware
-from pytest_fitcheck._hardware import catalogue, host, profile as hardware
+from pytest_fitcheck._core.hardware import catalogue, host, profile as hardware
 import pytest
 
 patch = pytest.MonkeyPatch()
@@ -88,10 +88,13 @@ def test_require(run, fake_card, xdist):
 
 def test_require_never_trusts_the_cached_profile(run, monkeypatch):
     asked = []
-    monkeypatch.setattr("pytest_fitcheck._hardware.profile._may_find_a_card", lambda build: True)
+    monkeypatch.setattr(
+        "pytest_fitcheck._core.hardware.profile._may_find_a_card", lambda build: True
+    )
     answer = Inspected(Accelerators())
     monkeypatch.setattr(
-        "pytest_fitcheck._worker.client.Worker.ask", lambda *a, **k: asked.append(a) or answer
+        "pytest_fitcheck._control.launch.worker.Worker.ask",
+        lambda *a, **k: asked.append(a) or answer,
     )
     for options in ((), (), ("--fitcheck-require=gpu",)):
         run(*options, source="def test_it(): pass")

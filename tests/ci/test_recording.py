@@ -5,8 +5,8 @@ import pytest
 from support import TINY_LLAMA, write_config
 
 from pytest_fitcheck._core.units import MIB
-from pytest_fitcheck._report.run import Run
-from pytest_fitcheck._tracing import meters
+from pytest_fitcheck._frontend.report.run import Run
+from pytest_fitcheck._ml.tracing import meters
 
 SUITE = """
 import pytest

@@ -9,8 +9,8 @@ import pytest
 import transformers
 
 from pytest_fitcheck._core.errors import InvalidInput, Undecidable, Unsupported
-from pytest_fitcheck._datasets import decoding, duplicates, json_files
-from pytest_fitcheck._datasets.api import profile_dataset
+from pytest_fitcheck._ml.datasets import decoding, duplicates, json_files
+from pytest_fitcheck._ml.datasets.api import profile_dataset
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLAIN_MODEL = "distilbert/distilgpt2"

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from support import DEVICES
 
 from pytest_fitcheck import Workload
+from pytest_fitcheck._control.decide.decide import decide
+from pytest_fitcheck._control.decide.fallback_search import Limits
+from pytest_fitcheck._control.decide.permissions import Permissions
 from pytest_fitcheck._core.device import Target
 from pytest_fitcheck._core.result import Memory, ModelProfile, Outcome, Result
-from pytest_fitcheck._decide.decide import decide
-from pytest_fitcheck._decide.fallback_search import Limits
-from pytest_fitcheck._decide.permissions import Permissions
 
 MODEL = ModelProfile(
     model_type="made-up", task="causal-lm", modality="text", precision="fp32", total_parameters=1,

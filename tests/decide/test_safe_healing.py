@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 from pytest_fitcheck import Fit, Workload, check
 from pytest_fitcheck._core.fields import TASKS
-from pytest_fitcheck._simulator.safety import check_safety
+from pytest_fitcheck._worker.simulator.safety import check_safety
 
 ROWS, LENGTH = 4, 24
 AUDIO = {

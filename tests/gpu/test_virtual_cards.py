@@ -11,15 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from pytest_fitcheck import _torch_compat as compat
 from pytest_fitcheck._core.device import VIRTUAL_GPU_VARIABLE, on_virtual_cards
 from pytest_fitcheck._core.units import MIB
+from pytest_fitcheck._ml import torch_compat as compat
 
 if not on_virtual_cards():
     pytest.skip("needs python -m pytest_fitcheck run", allow_module_level=True)
 
+from pytest_fitcheck._core.findings import read_findings
 from pytest_fitcheck._virtual import runtime
-from pytest_fitcheck._virtual.findings import read_findings
 from pytest_fitcheck._virtual.values import state_of
 
 

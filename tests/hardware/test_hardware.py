@@ -10,13 +10,14 @@ import pytest
 import torch
 
 from pytest_fitcheck import profile_hardware
+from pytest_fitcheck._control.cache import Cache
+from pytest_fitcheck._control.prober import Prober
 from pytest_fitcheck._core.device import Accelerators
+from pytest_fitcheck._core.hardware import host, nvml
+from pytest_fitcheck._core.hardware import profile as hardware
+from pytest_fitcheck._core.protocol import Inspected
 from pytest_fitcheck._core.units import GIB
-from pytest_fitcheck._hardware import devices, host, nvml
-from pytest_fitcheck._hardware import profile as hardware
-from pytest_fitcheck._worker.cache import Cache
-from pytest_fitcheck._worker.prober import Prober
-from pytest_fitcheck._worker.protocol import Inspected
+from pytest_fitcheck._ml import devices
 
 CARDS = [nvml.Card(f"GPU-{name}", name, GIB, 0) for name in ("aa1", "ab2", "cc3")]
 

@@ -111,7 +111,7 @@ def test_random_weights_are_those_that_transformers_gives_from_the_same_seed(nam
 
 
 def test_a_model_too_large_to_build_in_ram_gets_finite_weights_too(monkeypatch):
-    monkeypatch.setattr("pytest_fitcheck._models.build._BUILT_IN_RAM", 0)
+    monkeypatch.setattr("pytest_fitcheck._ml.models.build._BUILT_IN_RAM", 0)
     model = load(Workload(transformers.Wav2Vec2Config(num_hidden_layers=1), device="cpu"))
     assert model(torch.randn(1, 4000)).logits.isfinite().all()
 
@@ -176,7 +176,7 @@ def test_a_load_takes_one_tensor_at_a_time_and_no_hub_kernels_unless_asked(
 
 
 def test_a_config_that_is_a_plain_dict_is_left_alone():
-    from pytest_fitcheck._steps.steps import _disable_layer_drop
+    from pytest_fitcheck._ml.steps.steps import _disable_layer_drop
 
     model = torch.nn.Linear(1, 1)
     model.config, model.layerdrop = {"layerdrop": 0.5}, 0.5

@@ -27,7 +27,9 @@ def test_a_mark_with_no_model_states_what_the_device_must_do(fields, refuses, ac
     "fields", [{"precision": "int8"}, {"lora": True}, {"optimizer": "adamw_8bit"}], ids=str
 )
 def test_a_mark_with_no_model_needs_its_packages(monkeypatch, fields):
-    monkeypatch.setattr("pytest_fitcheck._hardware.profile.installed_version", lambda name: None)
+    monkeypatch.setattr(
+        "pytest_fitcheck._core.hardware.profile.installed_version", lambda name: None
+    )
     decision = check(Workload(device="gpu", **fields), target="t4")
     assert (decision.verdict, "is not installed" in decision.reason) == ("unsupported", True)
 

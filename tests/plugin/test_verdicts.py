@@ -198,7 +198,9 @@ def test_qlora(): raise AssertionError
 
 
 def test_missing_packages_are_a_verdict(run, tiny, monkeypatch):
-    monkeypatch.setattr("pytest_fitcheck._hardware.profile.installed_version", lambda name: None)
+    monkeypatch.setattr(
+        "pytest_fitcheck._core.hardware.profile.installed_version", lambda name: None
+    )
     source = f"""
 import pytest
 

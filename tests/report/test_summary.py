@@ -1,4 +1,4 @@
-from pytest_fitcheck._report.terminal import watch_summary
+from pytest_fitcheck._frontend.report.terminal import watch_summary
 
 MANY = """
 import pytest

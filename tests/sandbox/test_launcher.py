@@ -12,8 +12,8 @@ from sandbox_support import python, serving
 from support import on_cards, virtual_gpu
 
 from pytest_fitcheck import InvalidInput
-from pytest_fitcheck._sandbox import launcher
-from pytest_fitcheck._sandbox.allowed import Allowed, parse_allowed
+from pytest_fitcheck._control.launch import launcher
+from pytest_fitcheck._control.launch.allowed import Allowed, parse_allowed
 
 pytestmark = virtual_gpu
 RUN = [sys.executable, "-m", "pytest_fitcheck", "run", "--target", "t4"]

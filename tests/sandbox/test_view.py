@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from sandbox_support import python, sandboxed, state_of
 from support import virtual_gpu
 
-from pytest_fitcheck._sandbox import launcher
-from pytest_fitcheck._virtual.guard import remove_folder
+from pytest_fitcheck._control.launch import launcher
+from pytest_fitcheck._control.launch.guard import remove_folder
 
 pytestmark = virtual_gpu
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 from support import TIMED, most_at_once, spans
 
-from pytest_fitcheck._scheduling.sharing import Claim, Holder, grant
+from pytest_fitcheck._control.scheduling.sharing import Claim, Holder, grant
 
 
 def test_a_cap_that_holds_two_runs_two_and_never_three(run, pytester):

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from pytest_fitcheck import Workload
 from pytest_fitcheck._core.units import MIB
-from pytest_fitcheck._simulator.simulated import simulating
-from pytest_fitcheck._simulator.tracer import Tracer
+from pytest_fitcheck._worker.simulator.simulated import simulating
+from pytest_fitcheck._worker.simulator.tracer import Tracer
 
 HALF, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 GROUPED = "math" if older("torch", "2.14") else "efficient"

@@ -5,8 +5,8 @@ from architectures import small_config
 from support import DEVICES
 
 from pytest_fitcheck import Workload
-from pytest_fitcheck._simulator import simulated
-from pytest_fitcheck._simulator.layers.short_model import LayerTracer
+from pytest_fitcheck._worker.simulator import simulated
+from pytest_fitcheck._worker.simulator.layers.short_model import LayerTracer
 
 
 def events(workload):

@@ -8,7 +8,7 @@ from support import DEVICES, LLAMA_8B, TINY_LLAMA, measure, older, peak, simulat
 
 from pytest_fitcheck import Workload
 from pytest_fitcheck._core.units import GIB
-from pytest_fitcheck._simulator import generation, simulated, tracer
+from pytest_fitcheck._worker.simulator import generation, simulated, tracer
 
 
 @pytest.mark.parametrize(("name", "mode"), CASES)

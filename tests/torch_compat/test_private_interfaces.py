@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from pytest_fitcheck import _torch_compat as compat
+from pytest_fitcheck._ml import torch_compat as compat
 
 aten = torch.ops.aten
 HOME = Path(compat.__file__).parent

@@ -12,8 +12,8 @@ import psutil
 import pytest
 from support import DEVICES, on_cards, virtual_gpu
 
+from pytest_fitcheck._control.launch.machine import VirtualMachine
 from pytest_fitcheck._core.units import GIB
-from pytest_fitcheck._virtual.machine import VirtualMachine
 
 pytestmark = virtual_gpu
 
@@ -228,8 +228,8 @@ def test_a_card_that_shares_the_ram_gets_no_more_than_is_free():
     source = """
 import torch
 from pytest_fitcheck import Workload
-from pytest_fitcheck._dryrun import real
-from pytest_fitcheck._hardware import devices
+from pytest_fitcheck._worker.dryrun import real
+from pytest_fitcheck._core.hardware import devices
 
 def layer(): return torch.nn.Linear(2, 2)
 def step(model, batch, optimizer): torch.empty(SIZE << 30, dtype=torch.uint8, device="cuda")

@@ -10,8 +10,8 @@ import torch
 from support import on_cards, virtual_gpu
 
 from pytest_fitcheck import InvalidInput, Unsupported, Workload, check
+from pytest_fitcheck._control.launch import build, toolchain
 from pytest_fitcheck._core import native
-from pytest_fitcheck._virtual import build, toolchain
 
 
 @virtual_gpu

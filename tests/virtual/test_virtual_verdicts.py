@@ -51,7 +51,7 @@ def test_declared(): pass
     assert not done.cases[3]["required_is_lower_bound"]
     assert "(simulated, virtual GPU), T4 is capped at" in done.text
 
-    monkeypatch.setattr("pytest_fitcheck._worker.client._Process.exchange", None)
+    monkeypatch.setattr("pytest_fitcheck._control.launch.worker._Process.exchange", None)
     monkeypatch.setattr(subprocess, "Popen", None)
     warm = run(*options)
     assert warm.verdicts == done.verdicts

@@ -1,6 +1,6 @@
 from support import TINY_LLAMA, write_config
 
-from pytest_fitcheck._worker.cache import Cache
+from pytest_fitcheck._control.cache import Cache
 
 TWICE = """
 import pytest
@@ -20,7 +20,7 @@ def test_results_last_until_something_changes(run, pytester, monkeypatch):
     first = run(source=TWICE)
     assert cached(first) == [False, True]
     with monkeypatch.context() as patch:
-        patch.setattr("pytest_fitcheck._checker.host_worker", lambda threads: Unusable())
+        patch.setattr("pytest_fitcheck._control.checker.host_worker", lambda threads: Unusable())
         again = run()
     assert cached(again) == [True, True]
     assert again.cases[1] == first.cases[1]

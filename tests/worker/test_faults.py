@@ -13,8 +13,8 @@ import transformers
 from support import TINY_LLAMA, posix, simulate, write_config
 
 from pytest_fitcheck import InvalidInput, Workload, check
+from pytest_fitcheck._control.cache import Cache
 from pytest_fitcheck._core.files import write_atomically
-from pytest_fitcheck._worker.cache import Cache
 
 DECLARED = "import pytest\n@pytest.mark.fits(memory='1MiB')\ndef test_it(): pass"
 OUTPUTS = {
@@ -66,7 +66,7 @@ def test_a_write_that_is_cut_short_leaves_the_old_file(pytester, name, action):
 def test_a_cache_write_that_is_cut_short_leaves_the_old_entry(tmp_path, action):
     Cache(tmp_path).put("key", "old", {})
     script = LIMIT_FILES.format(name="key.json", action=action) + (
-        "import pathlib\nfrom pytest_fitcheck._worker.cache import Cache\n"
+        "import pathlib\nfrom pytest_fitcheck._control.cache import Cache\n"
         "Cache(pathlib.Path(sys.argv[1])).put('key', 'new', {})"
     )
     status = subprocess.run([sys.executable, "-B", "-c", script, tmp_path]).returncode

@@ -6,8 +6,8 @@ from support import DEVICES
 from transformers import LlamaConfig
 
 from pytest_fitcheck import Workload
-from pytest_fitcheck._user_code import encoding
-from pytest_fitcheck._worker import protocol
+from pytest_fitcheck._core import protocol
+from pytest_fitcheck._core.user_code import encoding
 
 
 def test_a_request_arrives_as_it_was_sent():

@@ -71,8 +71,8 @@ def test_it(): pass
 
 
 def test_a_slow_dry_run_shows_progress(run, monkeypatch, tiny):
-    monkeypatch.setattr("pytest_fitcheck._plugin.progress._FIRST_LOG_SECONDS", 0)
-    monkeypatch.setattr("pytest_fitcheck._worker.process._POLL_SECONDS", 0.001)
+    monkeypatch.setattr("pytest_fitcheck._frontend.plugin.progress._FIRST_LOG_SECONDS", 0)
+    monkeypatch.setattr("pytest_fitcheck._control.launch.process._POLL_SECONDS", 0.001)
     done = run(source=f"import pytest\n@pytest.mark.fits({tiny!r})\ndef test_it(): pass")
     assert f"fitcheck: dry run of {tiny} on cpu (simulated), 0 s so far" in done.text
 
@@ -98,7 +98,9 @@ def test_it(batch_size, compiles): pass
 
 
 def test_the_ram_guard_counts_the_workers_children(run, monkeypatch):
-    monkeypatch.setattr("pytest_fitcheck._hardware.host.ram", lambda *args: (8 << 30, 512 << 20))
+    monkeypatch.setattr(
+        "pytest_fitcheck._core.hardware.host.ram", lambda *args: (8 << 30, 512 << 20)
+    )
     source = """
 import pytest, subprocess, sys
 

@@ -1,0 +1,116 @@
+"""Answers stored on disk, each with the states of the things that it depends on."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from .._core.device import on_virtual_cards
+from .._core.files import write_atomically
+from .._core.project import PACKAGE
+from .._core.user_code.dependencies import FILE, Dependencies, state_of, unchanged
+
+_RELEVANT_VARIABLES = (
+    "PYTORCH_",
+    "TORCH_",
+    "TORCHINDUCTOR_",
+    "CUBLAS",
+    "BNB_",
+    "TRANSFORMERS_",
+    "HF_HOME",
+    "HF_HUB_CACHE",
+    "HF_ENDPOINT",
+    "USE_HUB_KERNELS",
+)
+
+
+def digest(data: object) -> str:
+    """Return a cache key for plain data, dataclasses and requests."""
+    text = json.dumps(msgspec.to_builtins(data), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def software() -> str:
+    """Return a digest of fitcheck's code, Python, every installed release and torch's variables."""
+    releases: list[str] = []
+    for entry in sys.path:
+        with contextlib.suppress(OSError):
+            names = os.listdir(entry or ".")  # noqa: PTH208
+            releases += [name for name in names if name.endswith(".dist-info")]
+    own = sorted(
+        f"{folder}{os.sep}{name}"
+        for folder, _, names in os.walk(PACKAGE)
+        for name in names
+        if name.endswith((".py", ".c", ".h"))
+    )
+    code = [state_of(f"{FILE}{path}") for path in own]
+    variables = {k: v for k, v in os.environ.items() if k.startswith(_RELEVANT_VARIABLES)}
+    return digest([sys.version, sorted(set(releases)), code, variables, on_virtual_cards()])
+
+
+class Cache:
+    """A folder with one JSON file for each key. With no folder, nothing is stored.
+
+    An entry that is damaged or out of date is a miss, and one that cannot be saved is dropped.
+    """
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+
+    def get(self, key: str) -> tuple[object, Dependencies] | None:
+        """Return an entry's value and what it depends on, or ``None`` for a miss."""
+        if self._folder is None:
+            return None
+        try:
+            checksum, _, body = (self._folder / f"{key}.json").read_bytes().partition(b"\n")
+        except OSError:
+            return None
+        if checksum != _checksum(key, body):
+            return None
+        value, dependencies = json.loads(body)
+        return (value, dependencies) if unchanged(dependencies) else None
+
+    def put(self, key: str, value: object, dependencies: Dependencies) -> None:
+        """Store a value, which holds for as long as its dependencies keep their states."""
+        if self._folder is not None:
+            body = json.dumps([msgspec.to_builtins(value), dependencies]).encode()
+            with contextlib.suppress(OSError):
+                write_atomically(
+                    self._folder / f"{key}.json", _checksum(key, body) + b"\n" + body, durable=False
+                )
+
+    @contextlib.contextmanager
+    def lock(self, key: str, patience: float, tick: Callable[[], None]) -> Iterator[None]:
+        """Lock a key, so that two processes do not work out the same entry.
+
+        After ``patience`` seconds, go on without the lock: its holder may have been suspended.
+        """
+        import filelock
+
+        deadline = time.monotonic() + patience
+        with contextlib.ExitStack() as stack:
+            while self._folder is not None and time.monotonic() < deadline:
+                try:
+                    self._folder.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(
+                        filelock.FileLock(self._folder / f"{key}.lock", timeout=0.2)
+                    )
+                except filelock.Timeout:
+                    tick()
+                    continue
+                except (OSError, NotImplementedError):
+                    pass  # without a lock, the work may be done twice
+                break
+            yield
+
+
+def _checksum(key: str, body: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + body).hexdigest().encode()

@@ -1,0 +1,1 @@
+"""Starting the children that record, talking to them, and ending them."""

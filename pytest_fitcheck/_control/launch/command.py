@@ -1,0 +1,118 @@
+"""Running a command, and all that it starts, on virtual cards and in a sandbox."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import FrameType
+
+import psutil
+
+from ..._core.device import Target
+from ..._core.findings import describe_refusals, listed, read_findings, take_waits
+from ..._core.units import format_size
+from .allowed import Allowed
+from .launcher import Launcher
+from .machine import VirtualMachine
+
+_PR_SET_CHILD_SUBREAPER = 36
+_PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
+_FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT")
+_MAX_LISTED = 8
+
+
+def run_command(command: Sequence[str], target: Target, allowed: Allowed) -> int:
+    """Run it, print each card's peak, and return its status: negative if a signal ended it.
+
+    Raise ``Unsupported`` if the virtual GPU cannot start, and ``OSError`` if the command cannot.
+    """
+    with contextlib.closing(Launcher(target.device, target.count, allowed)) as launcher:
+        # Orphans become this process's children, so that none can slip away.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        try:
+            status = _run(launcher.command(command), launcher.environment(os.environ))
+        finally:
+            _end_children(spared=launcher.machine.scratch.guard.pid)
+        for line in [*_summary(launcher.machine, target), *_dropped(launcher.changes())]:
+            print(f"fitcheck: {line}", file=sys.stderr)
+    return status
+
+
+def _run(command: Sequence[str], environment: dict[str, str]) -> int:
+    child: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
+
+    def pass_on(number: int, frame: FrameType | None) -> None:
+        if child is None:
+            early.append(number)
+        # A terminal sends its keys' signals to the command too.
+        elif not (signal.Signals(number).name in _FROM_THE_KEYBOARD and _in_foreground()):
+            os.kill(child.pid, number)
+
+    for number in (getattr(signal, name) for name in _PASSED_ON):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, pass_on)
+    started = child = subprocess.Popen(command, env=environment, close_fds=False)
+    for number in early:
+        started.send_signal(number)
+    while (ended := os.waitpid(-1, 0))[0] != started.pid:
+        pass  # an orphan
+    child, started.returncode = None, os.waitstatus_to_exitcode(ended[1])
+    return started.returncode
+
+
+def _in_foreground() -> bool:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError), open("/dev/tty", "rb") as terminal:  # noqa: PTH123
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def _end_children(spared: int) -> None:
+    """Kill what the command left running. A killed process's own children come up next."""
+    while children := [child for child in psutil.Process().children() if child.pid != spared]:
+        for child in children:
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+                child.wait()
+
+
+def _summary(machine: VirtualMachine, target: Target) -> list[str]:
+    card, findings = target.device, read_findings(machine.folder)
+    lines = [
+        f"virtual GPU {index} ({card.short_name}): peak {format_size(peak)} of "
+        f"{format_size(card.total_bytes)}"
+        + (", with contexts" if peak else "")
+        + ("; it refused an allocation for lack of memory" if index in findings.full else "")
+        for index, peak in enumerate(machine.peaks())
+    ]
+    lines += [*findings.notes(), *findings.stuck]
+    lines += [f"{wait} when it was ended" for wait in take_waits(machine.folder)]
+    if findings.assumed:
+        lines.append(f"values that are not real were read at {listed(findings.assumed)}")
+    if findings.timed:
+        lines.append("times taken on a virtual card are not real")
+    if refusals := (*findings.refused, *findings.aside):
+        lines.append(describe_refusals(refusals, "--allow"))
+    return [*lines, "nothing ran on a real GPU, so this does not show that the command works"]
+
+
+def _dropped(changes: list[Path]) -> list[str]:
+    """Return a short list of what the command wrote, with the current folder's paths first."""
+    here, changed = Path.cwd(), set(changes)
+    paths = [
+        path.relative_to(here) if path.is_relative_to(here) else path
+        for path in changes
+        if path.parent not in changed and "__pycache__" not in path.parts
+    ]
+    names = [str(path) for path in sorted(paths, key=Path.is_absolute)]
+    lines = [f"  {name if name.isprintable() else ascii(name)}" for name in names[:_MAX_LISTED]]
+    if len(names) > _MAX_LISTED:
+        lines.append(f"  and {len(names) - _MAX_LISTED} more")
+    return lines and ["changes to these paths were dropped; --allow PATH keeps them:", *lines]

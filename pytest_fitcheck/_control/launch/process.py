@@ -1,0 +1,169 @@
+"""A Python process that exchanges lines with this one, and cannot outlive it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from ..._core.channel import PREFIX
+from ..._core.errors import Undecidable
+from ..._core.units import format_size
+
+_LOG = logging.getLogger("pytest_fitcheck")
+_POLL_SECONDS = 0.1
+_LIST_SECONDS = 1.0  # finding a process's children reads all of /proc
+_BOOTSTRAP = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {} import main; main()"
+# Its input closes when this process dies, however it dies. Unlike a thread of the worker,
+# it cannot be held up by a kernel that never returns.
+_GUARD = "import os, sys; sys.stdin.read(); getattr(os, 'killpg', os.kill)(int(sys.argv[1]), 9)"
+
+
+class Process:
+    """Runs the ``main`` function of a module, which calls ``open_channel``.
+
+    ``wrap`` gets the command line, and returns the one to start.
+    """
+
+    def __init__(
+        self,
+        module: str,
+        environ: Mapping[str, str],
+        import_path: Sequence[object],
+        folder: Path | None = None,
+        wrap: Callable[[list[str]], list[str]] = list,
+    ) -> None:
+        paths = json.dumps([*map(str, import_path)])
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (kill closes it)
+        self._process = subprocess.Popen(
+            wrap([sys.executable, "-c", _BOOTSTRAP.format(module), paths]),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=environ,
+            cwd=folder,
+            start_new_session=True,
+        )
+        self.pid = self._process.pid
+        self._family: list[psutil.Process] = []
+        self._listed_at = -_LIST_SECONDS
+        self._guard = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _GUARD, str(self.pid)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        threading.Thread(target=self._read, args=[self._process.stdout], daemon=True).start()
+        _LOG.debug("worker %d started", self.pid)
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def send(self, line: bytes) -> None:
+        """Send one request. If the process has died, ``receive`` reports that."""
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError):
+            self._process.stdin.write(line + b"\n")
+            self._process.stdin.flush()
+
+    def receive(self, timeout: float, ram: int | None, tick: Callable[[], None]) -> bytes:
+        """Return the next reply, and call ``tick`` while waiting for it.
+
+        Raise ``Undecidable`` if the process dies, hangs, or grows by more than ``ram`` bytes.
+        """
+        deadline, start = time.monotonic() + timeout, self._resident()
+        while True:
+            with contextlib.suppress(queue.Empty):
+                line = self._replies.get(timeout=_POLL_SECONDS)
+                if line is None:
+                    raise self._crash_error()
+                return line
+            tick()
+            if not self.is_alive() and self._replies.empty():
+                raise self._crash_error()
+            if time.monotonic() > deadline:
+                message = f"the dry run timed out after {timeout:g} s (fitcheck_timeout)"
+                raise Undecidable(message, transient=True)
+            if ram is not None and self._resident() - start > ram:
+                message = (
+                    f"the dry run was stopped before it used up the {format_size(ram)} of free RAM"
+                )
+                raise Undecidable(message, transient=True)
+
+    def finish(self, timeout: float) -> None:
+        """Close the process's input, and give it some time to exit by itself."""
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            self._process.stdin.close()
+            self._process.wait(timeout)
+
+    def kill(self) -> None:
+        """End the process and its children, and wait until they are gone."""
+        _LOG.debug("worker %d is ended", self.pid)
+        children = []
+        with contextlib.suppress(psutil.Error):
+            if self.is_alive():
+                children = psutil.Process(self.pid).children(recursive=True)
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
+        for child in children:
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+        for process in (self._process, self._guard):
+            process.kill()
+            process.wait()
+            with contextlib.suppress(OSError):
+                assert process.stdin is not None
+                process.stdin.close()
+        self._log.close()
+
+    def _read(self, stream: IO[bytes]) -> None:
+        with stream:
+            for line in stream:
+                if line.startswith(PREFIX):
+                    self._replies.put(line[len(PREFIX) :])
+        self._replies.put(None)
+
+    def _resident(self) -> int:
+        """Return the RAM of the process and its children, without the files that they all map."""
+        if time.monotonic() > self._listed_at + _LIST_SECONDS:
+            self._listed_at = time.monotonic()
+            with contextlib.suppress(psutil.Error):
+                worker = psutil.Process(self.pid)
+                self._family = [worker, *worker.children(recursive=True)]
+        total = 0
+        for process in self._family:
+            with contextlib.suppress(psutil.Error):
+                memory = process.memory_info()
+                total += memory.rss - getattr(memory, "shared", 0)
+        return total
+
+    def _crash_error(self) -> Undecidable:
+        """Return the error for a process that has died, with its status and its last output."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        status = self._process.returncode
+        names = {-member.value: member.name for member in signal.Signals}
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - 2000, 0))
+        lines = self._log.read().decode("utf-8", "replace").strip().splitlines()
+        last = "".join(char for char in "".join(lines[-1:]) if char.isprintable())[-200:]
+        message = f"the worker crashed ({names.get(status, f'exit status {status}')})"
+        return Undecidable(
+            f"{message}; its last output: {last}" if last else message, transient=True
+        )

@@ -1,0 +1,124 @@
+"""What a run on virtual cards did that a real card would have done otherwise."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from .allocator.runtime import NCCL_NOTE
+
+_MAX_NAMED = 3
+# benchmarks/scripts.py gives these figures.
+CONTEXT_NOTE = (
+    "the need has the catalogue's size of the CUDA context; in published runs, a real card held a "
+    "median of 0.2 GiB more beyond torch's counters, and at worst 2.2 GiB"
+)
+
+
+class Refusal(NamedTuple):
+    """Something that the sandbox did not let through."""
+
+    cure: str
+    """What the user would have to allow."""
+    what: str
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Made by ``read_findings`` from the log that ``native/findings.c`` and the sandbox write."""
+
+    lacking: tuple[str, ...] = ()
+    """The functions that were called and are not implemented."""
+    uncounted: tuple[str, ...] = ()
+    """The memory that a library would have asked for."""
+    assumed: tuple[str, ...] = ()
+    """The lines that read values which are not real."""
+    timed: bool = False
+    full: tuple[int, ...] = ()
+    """The cards that refused an allocation."""
+    unwritten: tuple[str, ...] = ()
+    """What a body had on the host without its values."""
+    has_nccl: bool = False
+    failed: tuple[str, ...] = ()
+    """The errors that ended processes which a body started, earliest first."""
+    stuck: tuple[str, ...] = ()
+    """The collectives that could not end, each with its cause."""
+    uncertain: bool = False
+    """A value was read that a card might not give: a guess, a draw, a rounded result or a time."""
+    refused: tuple[Refusal, ...] = ()
+    """The refusals that may have changed what the program did."""
+    aside: tuple[Refusal, ...] = ()
+    """The refusals that only a library got to know of, such as those of its telemetry."""
+    missed: tuple[str, ...] = ()
+    """The paths that were looked for in vain, because an earlier test's files were dropped."""
+
+    def notes(self) -> list[str]:
+        """Return a sentence on what is lacking, and one on each kind of memory left out."""
+        notes = [f"the virtual GPU lacks {listed(self.lacking)}"] if self.lacking else []
+        notes += [NCCL_NOTE] if self.has_nccl else []
+        notes += [f"the dry run had no values for {what}" for what in self.unwritten]
+        return notes + [f"the virtual GPU leaves out {memory}" for memory in self.uncounted]
+
+
+def read_findings(folder: Path, start: int = 0) -> Findings:
+    """Return what the processes of a machine have logged, from byte ``start`` on."""
+    with (folder / "findings").open("rb") as log:
+        log.seek(start)
+        lines = log.read().decode("utf-8", "replace").split("\n")
+    entries = [line.partition(" ") for line in dict.fromkeys(lines)]
+
+    def texts(wanted: str) -> tuple[str, ...]:
+        return tuple(text for kind, _, text in entries if kind == wanted)
+
+    def refusals(wanted: str) -> tuple[Refusal, ...]:
+        return tuple(Refusal(*text.partition("\t")[::2]) for text in texts(wanted))
+
+    return Findings(
+        lacking=texts("lacks"),
+        uncounted=texts("uncounted"),
+        assumed=texts("assumed"),
+        timed=bool(texts("timed")),
+        full=tuple(map(int, texts("full"))),
+        unwritten=texts("unwritten"),
+        has_nccl=bool(texts("nccl")),
+        failed=texts("failed"),
+        stuck=texts("stuck"),
+        uncertain=bool(texts("uncertain") or texts("assumed") or texts("timed")),
+        refused=refusals("refused"),
+        aside=refusals("aside"),
+        missed=texts("missed"),
+    )
+
+
+def log_size(folder: Path) -> int:
+    """Return the ``start`` from which ``read_findings`` gives only what is logged after now."""
+    return (folder / "findings").stat().st_size
+
+
+def describe_refusals(refusals: Sequence[Refusal], option: str = "--fitcheck-allow") -> str:
+    """Return what the sandbox refused, and the value of ``option`` that lets it through."""
+    named = list(dict.fromkeys(refusals))
+    cures = list(dict.fromkeys(refusal.cure for refusal in named[:_MAX_NAMED]))
+    value = "all" if "all" in cures else shlex.quote(",".join(cures))
+    what = listed(tuple(refusal.what for refusal in named))
+    return f"the sandbox refused {what}; {option}={value} lets that through"
+
+
+def take_waits(folder: Path) -> tuple[str, ...]:
+    """Return, and forget, which ranks have been waiting long for which, or were when killed."""
+    waits = []
+    for path in folder.glob("waiting-*"):
+        with contextlib.suppress(OSError):  # the wait has just ended
+            waits.append(path.read_text(encoding="ascii"))
+            path.unlink()
+    return tuple(sorted(waits))
+
+
+def listed(names: tuple[str, ...]) -> str:
+    """Return the first few names, and how many more there are."""
+    more = len(names) - _MAX_NAMED
+    return ", ".join(names[:_MAX_NAMED]) + (f" and {more} more" if more > 0 else "")

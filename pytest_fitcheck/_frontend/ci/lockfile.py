@@ -1,0 +1,109 @@
+"""``fitcheck.lock``: the peak of each test in bytes, by source and by kind of device."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..._core.device import Device
+from ..._core.errors import InvalidInput
+from ..._core.result import MEASURED, SIMULATED
+
+VERSION = 1
+
+Peaks = dict[str, dict[str, dict[str, int]]]
+"""Bytes by source, then by kind of device, then by node id."""
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """The peaks that the lock file had at the start of a run."""
+
+    peaks: Peaks
+
+    def peak(self, nodeid: str, device_kind: str, source: str = MEASURED) -> int | None:
+        """Return the test's recorded peak on this kind of device, if it has one."""
+        return self.peaks[source].get(device_kind, {}).get(nodeid)
+
+    def need(self, nodeid: str, device_kind: str, device: Device) -> int | None:
+        """Return the test's measured peak on this kind of device plus the device's context."""
+        peak = self.peak(nodeid, device_kind)
+        return None if peak is None else peak + device.context_bytes
+
+    def likely_need(self, nodeid: str, device_kind: str, device: Device) -> int | None:
+        """Return the need on this kind of card, or else estimate it from the other cards' peaks.
+
+        Another card's peak is good enough to choose a lane, but is no evidence for a skip.
+        """
+        kinds = [kind for kind in self.peaks[MEASURED] if kind != "cpu" and device.kind != "cpu"]
+        others = filter(None, (self.need(nodeid, kind, device) for kind in kinds))
+        own = self.need(nodeid, device_kind, device)
+        return max(others, default=None) if own is None else own
+
+
+def read_peaks(path: Path) -> Peaks:
+    """Return the peaks in a lock file, or empty tables if there is no file.
+
+    Raise ``InvalidInput`` if it is unreadable, damaged or of a newer format, so that it is never
+    overwritten.
+    """
+    try:
+        raw = path.read_bytes()
+    except FileNotFoundError:
+        return {MEASURED: {}, SIMULATED: {}}
+    except OSError as error:
+        raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
+    for number, line in enumerate(raw.splitlines(), 1):
+        if line.startswith((b"<<<<<<<", b"=======", b">>>>>>>")):
+            raise InvalidInput(f"{path} has a merge conflict at line {number}; keep either side")
+    try:
+        data = json.loads(raw)
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, str(error)) from None
+    version = data.pop("version", None) if isinstance(data, dict) else None
+    if type(version) is int and version > VERSION:
+        raise InvalidInput(f"{path} has format {version}, from a newer fitcheck; upgrade this one")
+    if version != VERSION:
+        raise _damaged(path, f"its version is not the number {VERSION}")
+    for source, devices in data.items():
+        if source not in (MEASURED, SIMULATED):
+            raise _damaged(path, f"{source!r} is no source")
+        if fault := _first_bad_entry(devices, 2):
+            raise _damaged(path, f"{source!r}{fault}")
+    return {MEASURED: {}, SIMULATED: {}, **data}
+
+
+def merged_text(old: Peaks, new: Peaks) -> str:
+    """Return the text of a lock file with the ``old`` peaks updated by the ``new``.
+
+    No entry is dropped, since a run may cover only some tests. One test to a line keeps diffs
+    short.
+    """
+    data: dict[str, object] = {"version": VERSION}
+    for source, devices in old.items():
+        fresh = new.get(source, {})
+        data[source] = {
+            device: dict(sorted({**devices.get(device, {}), **fresh.get(device, {})}.items()))
+            for device in sorted({*devices, *fresh})
+        }
+    return json.dumps(data, indent=1) + "\n"
+
+
+def _first_bad_entry(value: object, depth: int) -> str | None:
+    """Return the keys that lead to the first bad entry, and what is wrong with it.
+
+    ``value`` should be ``depth`` levels of tables around byte counts.
+    """
+    if not depth:
+        return None if type(value) is int and value >= 0 else " is not a whole number of bytes"
+    if not isinstance(value, dict):
+        return " is not a table"
+    faults = ((key, _first_bad_entry(inner, depth - 1)) for key, inner in value.items())
+    return next((f" > {key!r}{fault}" for key, fault in faults if fault), None)
+
+
+def _damaged(path: Path, cause: str) -> InvalidInput:
+    return InvalidInput(
+        f"{path} is damaged ({cause}); mend or restore it, or delete it and record again"
+    )

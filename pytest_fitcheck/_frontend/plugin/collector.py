@@ -1,0 +1,182 @@
+"""Gathering what test reports carry into one record of the run."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import cast
+
+import pytest
+
+from ..._core.decision import SKIPS, Strategy, Verdict
+from ..._core.device import on_virtual_cards
+from ..._core.hardware.machine import Machine
+from ..._core.records import Case, DecisionRecord, HardwareRecord, ReportRecord
+from ..._core.result import SIMULATED, metered_source
+from ..ci import fleet
+from ..ci.gates import describe_growth
+from ..report import siblings
+from ..report.run import Run, count
+from .settings import Settings
+from .state import record_in
+
+
+@dataclass
+class _Test:
+    """What the reports of one test's phases have said."""
+
+    nodeid: str
+    worker: str | None = None
+    outcome: str | None = None
+    record: ReportRecord = field(default_factory=lambda: ReportRecord())
+
+    def case(self, decision: DecisionRecord) -> Case:
+        warning = self.record.get("warning")
+        return {
+            "nodeid": self.nodeid,
+            "outcome": self.outcome,
+            "worker": self.worker,
+            **decision,
+            "warnings": [warning] if warning and decision["changes"] else [],
+        }
+
+
+class Collector:
+    """Takes each report as it comes, and at the end makes the ``Run`` that renderers read."""
+
+    def __init__(self, settings: Settings, machine: Machine) -> None:
+        self.workers: dict[str, HardwareRecord] = {}
+        self._settings = settings
+        self._machine = machine
+        self._tests: dict[str, _Test] = {}
+
+    def add(self, report: pytest.TestReport) -> None:
+        nodeid, record = report.nodeid, record_in(report)
+        if report.when == "setup" or nodeid not in self._tests:  # a rerun starts afresh
+            self._tests[nodeid] = _Test(nodeid, getattr(report, "worker_id", None))
+        test = self._tests[nodeid]
+        test.record.update(record)
+        if (outcome := _outcome(report, record)) and test.outcome != "failed":
+            test.outcome = outcome
+
+    def finish(self) -> Run:
+        """Return the run, with its lanes, its drift and the gates that it trips."""
+        settings, local = self._settings, self._machine.local_target()
+        run = Run(
+            hardware=cast("HardwareRecord", self._machine.hardware.describe()),
+            workers=dict(sorted(self.workers.items())),
+            capacity_bytes=local.capacity_bytes,
+            context_bytes=local.device.context_bytes,
+            leak_source=SIMULATED if settings.plan else metered_source(),
+        )
+        found: dict[str, list[str]] = defaultdict(list)
+        for test in self._tests.values():
+            for condition in self._add_test(run, test):
+                found[condition].append(test.nodeid)
+        variants = {nodeid: test.record.get("variant", "") for nodeid, test in self._tests.items()}
+        for index, original in siblings.find_repeats(run.cases, variants).items():
+            run.cases[index]["warnings"].append(f"it now repeats {original.rpartition('::')[2]}")
+        if settings.plan and settings.targets:
+            run.cards = self._cards()
+            verdicts = {n: self._lane_verdicts(test, run.cards) for n, test in self._tests.items()}
+            run.lanes = fleet.assign(verdicts, run.cards)
+        self._add_remarks(run)
+        run.failures += settings.gates.failure_lines(found)
+        return run
+
+    def _add_test(self, run: Run, test: _Test) -> list[str]:
+        """Put one test into the run, and return the conditions of gates that it meets."""
+        record, conditions = test.record, []
+        cases = [test.case(decision) for decision in record.get("cases", ())]
+        run.cases += cases
+        if cases and self._settings.plan:
+            conditions.append(fleet.best_verdict(case["verdict"] for case in cases))
+        elif cases:
+            conditions.append(record["verdict"])
+        if any(case["nonfinite"] for case in cases):
+            conditions.append("nonfinite")
+        peaks, drift = self._peaks_and_drift(test)
+        if drift:
+            run.drift[test.nodeid] = drift
+            conditions.append("drift")
+        if not (drift and "drift" in self._settings.gates.fail_on):  # or a retry would pass
+            for (source, device), size in peaks.items():
+                run.peaks[source].setdefault(device, {})[test.nodeid] = size
+        if "watch" in record:
+            run.watch[test.nodeid] = record["watch"]
+        run.leaks |= record.get("leaks", {})
+        if "poisoned" in record:
+            run.failures.append(f"{test.nodeid} left the device unusable ({record['poisoned']})")
+        return conditions
+
+    def _add_remarks(self, run: Run) -> None:
+        settings, tests = self._settings, self._tests.values()
+        gates_drift = "drift" in settings.gates.fail_on
+        if settings.plan and (stopped := sum(test.outcome == "skipped" for test in tests)):
+            run.remarks.append(f"not judged: {count(stopped, 'test')} skipped by other marks here")
+        if gates_drift and not (settings.record or any(settings.recorded.peaks.values())):
+            run.remarks.append(f"{settings.lock_path.name} has no peaks to check for drift")
+        lines = run.failures if settings.record or gates_drift else run.remarks
+        for fault in dict.fromkeys(filter(None, (test.record.get("unmeasured") for test in tests))):
+            lines.append(f"no peak was measured: {fault}")
+        if on_virtual_cards() and not settings.plan:
+            run.remarks.append("these tests ran on a virtual GPU, so none has passed on a card")
+
+    def _lane_verdicts(self, test: _Test, cards: list[str]) -> Mapping[str, str] | None:
+        """Return a test's verdicts for ``fleet.assign``, less cards that its record rules out."""
+        if "cases" not in test.record and "status" not in test.record:
+            return None
+        verdicts = {case["target"]: case["verdict"] for case in test.record.get("cases", ())}
+        roomy, has_record = [], False
+        for target in map(self._machine.named_target, cards):
+            kind = self._machine.kind_of(target.device)
+            need = self._settings.recorded.likely_need(test.nodeid, kind, target.device)
+            has_record |= need is not None
+            if (need or 0) <= (target.capacity_bytes or 0):
+                roomy.append(target.label)
+        if not has_record:
+            return verdicts
+        verdicts = verdicts or dict.fromkeys(cards, Verdict.FITS)
+        able = [card for card in cards if card in verdicts and verdicts[card] not in SKIPS]
+        # A test that no card is likely to hold still gets its chance on the largest that may.
+        chosen = [card for card in able if card in roomy] or able[-1:] or list(verdicts)
+        return {card: verdicts[card] for card in chosen}
+
+    def _cards(self) -> list[str]:
+        """Return the plan's targets, smallest first."""
+        targets = map(self._machine.named_target, self._settings.targets)
+        ordered = sorted(
+            targets, key=lambda t: (t.device.kind != "cpu", t.count, t.device.total_bytes)
+        )
+        return [target.label for target in ordered]
+
+    def _peaks_and_drift(self, test: _Test) -> tuple[dict[tuple[str, str], int], list[str]]:
+        """Return a test's peaks by source and kind of device, and how they have drifted."""
+        if peak := test.record.get("peak"):
+            if test.outcome not in ("passed", "xpassed"):  # a subtest or a teardown failed
+                return {}, []
+            return {(metered_source(), peak["device"]): peak["bytes"]}, list(peak["drift"])
+        peaks, drift, tolerance = {}, [], self._settings.drift_tolerance
+        for case in test.record.get("cases", ()) if self._settings.plan else ():
+            # The request's own peak, since healing would hide its growth.
+            first = next((a for a in case["attempts"] if a["strategy"] == Strategy.REQUESTED), None)
+            if not first or first["source"] != SIMULATED or first["required_is_lower_bound"]:
+                continue
+            if (size := first["peak_allocated_bytes"]) is not None:
+                card = case["device_kind"]
+                peaks[SIMULATED, card] = size
+                before = self._settings.recorded.peak(test.nodeid, card, SIMULATED)
+                drift.append(describe_growth(size, before, tolerance, f"simulated {card}"))
+        return peaks, list(filter(None, drift))
+
+
+def _outcome(report: pytest.TestReport, record: ReportRecord) -> str | None:
+    """Return the test's outcome by one phase's report, or ``None`` if that decides nothing."""
+    if status := record.get("status"):
+        return status
+    if hasattr(report, "wasxfail"):
+        return "xfailed" if report.skipped else "xpassed"
+    if report.when == "call" or report.skipped:
+        return report.outcome
+    return "error" if report.failed else None

@@ -1,0 +1,210 @@
+"""The hooks of ``--fitcheck-body``: children collect and dry-run the tests, and this reports."""
+
+from __future__ import annotations
+
+import collections
+import os
+import threading
+import time
+from collections.abc import Sequence
+from concurrent import futures
+from typing import Literal, cast
+
+import pytest
+
+from ...._control.launch.body_child import BodyChild
+from ...._control.prober import Progress
+from ...._core.body_protocol import Collected, Judge, Judged
+from ...._core.decision import Verdict
+from ...._core.device import Target
+from ...._core.errors import Undecidable
+from ...._core.hardware.machine import Machine
+from ...._core.records import DecisionRecord, ReportRecord
+from ...._core.workload import Workload
+from ...ci.fleet import BEST_FIRST
+from ..item_decision import describe_case, undecided_case
+from ..marker import ParsedMarks
+from ..settings import Settings
+from .fit_check import junit_properties
+
+_POLL_SECONDS = 0.1
+_PLANNED = "Skipped: fitcheck: planned, not run"
+
+
+class _Queue:
+    """One target's tests: those that still wait for a child, and the verdicts so far."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.collected: Collected | None = None
+        self.waiting: collections.deque[str] = collections.deque()
+        self.judged: dict[str, Judged] = {}
+        self.running = ""
+
+
+class BodyPlanHooks:
+    """Stands in for pytest's collection and its loop, as xdist's controller does.
+
+    This process imports no test. ``children`` is the number of dry runs that may go on at once.
+    """
+
+    def __init__(
+        self, settings: Settings, machine: Machine, progress: Progress, children: int
+    ) -> None:
+        self._settings, self._machine, self._progress = settings, machine, progress
+        self._children = children
+        self._queues = [_Queue(machine.named_target(name)) for name in settings.targets]
+        self._lock, self._stopping = threading.Lock(), threading.Event()
+        self._turns = threading.Semaphore(children)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> bool:
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        try:
+            self._judge_all(session.config)
+        except KeyboardInterrupt:
+            self._report_all(session, interrupted=True)
+            raise
+        self._report_all(session, interrupted=False)
+        return True
+
+    def _report_all(self, session: pytest.Session, *, interrupted: bool) -> None:
+        """Report the collection and each test, or after an interruption those with a verdict."""
+        found = [queue.collected for queue in self._queues if queue.collected]
+        problems = {problem.nodeid: problem for each in found for problem in each.problems}
+        locations = {k: v for each in found for k, v in each.locations.items()}
+        session.testscollected = len(locations)
+        for nodeid, problem in problems.items():
+            if not problem.skipped:
+                report = pytest.CollectReport(nodeid, "failed", problem.text, [])
+            elif not any(test.startswith(f"{nodeid}::") for test in locations):
+                report = pytest.CollectReport(nodeid, "skipped", (nodeid, 1, problem.text), [])
+            else:
+                continue
+            session.ihook.pytest_collectreport(report=report)
+        for nodeid, location in locations.items():
+            if not interrupted or any(nodeid in queue.judged for queue in self._queues):
+                self._report(session, nodeid, location)
+
+    def _judge_all(self, config: pytest.Config) -> None:
+        """Work through the targets in turn, and show the progress.
+
+        One more child than may run tests is started, so that it has collected when its turn comes.
+        """
+        started, per_target = time.monotonic(), -(-self._children // len(self._queues))
+        with futures.ThreadPoolExecutor(self._children + 1) as pool:
+            pending = {
+                pool.submit(self._serve, config, queue)
+                for queue in self._queues
+                for _ in range(per_target)
+            }
+            try:
+                while pending:
+                    done, pending = futures.wait(pending, _POLL_SECONDS)
+                    for future in done:
+                        future.result()
+                    self._progress(self._status(), time.monotonic() - started)
+            finally:
+                self._stopping.set()
+                self._progress(None, 0)
+
+    def _serve(self, config: pytest.Config, queue: _Queue) -> None:
+        """Start one child, and have it judge a target's tests until none is left."""
+        self._tick()
+        child = BodyChild(config, queue.target, self._settings, os.environ)
+        try:
+            try:
+                collected = child.collected(self._tick)
+            except Undecidable as error:
+                where = f"pytest could not collect on the virtual {queue.target.label}"
+                raise pytest.UsageError(f"--fitcheck-body: {where}: {error}") from None
+            with self._lock:
+                if queue.collected is None:
+                    queue.collected = collected
+                    queue.waiting.extend(collected.locations)
+            with self._turns:
+                while nodeid := self._next(queue):
+                    try:
+                        queue.judged[nodeid] = child.judge(Judge(nodeid), self._tick)
+                    except Undecidable as error:
+                        queue.judged[nodeid] = self._unjudged(queue, Verdict.UNKNOWN, str(error))
+                child.close()  # its fixtures end before the next child's begin
+        finally:
+            child.close(at_once=self._stopping.is_set())
+
+    def _next(self, queue: _Queue) -> str | None:
+        self._tick()
+        with self._lock:
+            queue.running = queue.waiting.popleft() if queue.waiting else ""
+            return queue.running
+
+    def _tick(self) -> None:
+        if self._stopping.is_set():
+            raise futures.CancelledError
+
+    def _status(self) -> str:
+        queue = max(self._queues, key=lambda queue: (bool(queue.running), not queue.collected))
+        if queue.collected is None:
+            return f"collecting on the virtual {queue.target.label}"
+        done = f"{len(queue.judged)} of {len(queue.collected.locations)} tests"
+        return f"{done} dry-run on {queue.target.label}, now {queue.running or 'none'}"
+
+    def _unjudged(self, queue: _Queue, verdict: Verdict, reason: str) -> Judged:
+        target, workload = queue.target, Workload(body=True)
+        case = undecided_case(verdict, reason, target.label, workload, target.capacity_bytes)
+        kind = self._machine.kind_of(target.device)
+        return Judged(dict(describe_case(case, ParsedMarks(workload, {}), kind)))
+
+    def _absent(self, queue: _Queue, nodeid: str) -> Judged:
+        """Return the case of a test that was collected for other cards only, or not reached."""
+        if queue.collected is None or nodeid in queue.collected.locations:
+            return self._unjudged(queue, Verdict.UNKNOWN, "the plan was interrupted")
+        for problem in queue.collected.problems:
+            if nodeid.startswith(f"{problem.nodeid}::"):
+                if not problem.skipped:
+                    return self._unjudged(queue, Verdict.UNKNOWN, "its file could not be collected")
+                reason = f"the test skips itself: {problem.text.removeprefix('Skipped: ')}"
+                return self._unjudged(queue, Verdict.UNSUPPORTED, reason)
+        return self._unjudged(queue, Verdict.UNSUPPORTED, "the test is not collected on this card")
+
+    def _report(
+        self, session: pytest.Session, nodeid: str, location: tuple[str, int | None, str]
+    ) -> None:
+        """Give pytest the reports of a test that was planned, with its case on each target."""
+        answers = [
+            queue.judged.get(nodeid) or self._absent(queue, nodeid) for queue in self._queues
+        ]
+        cases = [cast("DecisionRecord", answer.record) for answer in answers]
+        best = _best(cases)
+        record = ReportRecord(cases=cases, verdict=best["verdict"], variant=answers[0].variant)
+        if leaked := max(answer.leaked_bytes for answer in answers):
+            record["leaks"] = {nodeid: leaked}
+
+        def log(
+            when: Literal["setup", "teardown"],
+            outcome: Literal["passed", "failed", "skipped"],
+            why: str | tuple[str, int, str] | None,
+        ) -> None:
+            report = pytest.TestReport(
+                nodeid, location, {}, outcome, why, when, user_properties=junit_properties(best)
+            )
+            vars(report)["fitcheck"] = record if when == "setup" else {}
+            session.ihook.pytest_runtest_logreport(report=report)
+
+        session.ihook.pytest_runtest_logstart(nodeid=nodeid, location=location)
+        if best["verdict"] == Verdict.INVALID:
+            log("setup", "failed", f"fitcheck: {best['reason']}")
+        else:
+            record["status"] = "planned"
+            log("setup", "skipped", (location[0], (location[1] or 0) + 1, _PLANNED))
+        log("teardown", "passed", None)
+        session.ihook.pytest_runtest_logfinish(nodeid=nodeid, location=location)
+
+
+def _best(cases: Sequence[DecisionRecord]) -> DecisionRecord:
+    return min(
+        cases, key=lambda c: (BEST_FIRST.index(Verdict(c["verdict"])), c["capacity_bytes"] or 0)
+    )

@@ -1,0 +1,167 @@
+"""Deciding for a marked test on each target, and choosing the case that says what happens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+import pytest
+
+from ..._control.checker import Checker
+from ..._control.decide.batch_search import MAX_BATCH
+from ..._control.decide.permissions import Permissions
+from ..._core.decision import SKIPS, Decision, Verdict
+from ..._core.device import Device, Target
+from ..._core.errors import InvalidInput
+from ..._core.fields import HEALABLE
+from ..._core.hardware.machine import Machine
+from ..._core.records import DecisionRecord
+from ..._core.result import DECLARED
+from ..._core.workload import Workload, open_sizes
+from ..ci.fleet import BEST_FIRST
+from .late_patches import changed_by_setup
+from .marked_bodies import MarkedBodies
+from .marker import ParsedMarks, read_marks, wide_fields
+from .settings import Settings
+
+_WORST_FIRST = (Verdict.INVALID, *SKIPS, Verdict.HEALED, Verdict.UNKNOWN, Verdict.FITS)
+
+
+@dataclass
+class ItemDecision:
+    """A marked test's decision on each target, and what follows for it. See ``decide_item``."""
+
+    marks: ParsedMarks
+    cases: list[Decision]
+    deciding: Decision
+    """The case that says what happens to the test."""
+    changes: dict[str, object] = field(default_factory=dict)
+    devices: Sequence[Device] = ()
+    sizes: dict[str, int] = field(default_factory=dict)
+    """The numbers that words such as ``"max"`` came to."""
+    here: Decision | None = None
+    """The decision for this machine, if the test is to run."""
+    arrived: set[str] = field(default_factory=set)
+    """Healed fields that reached the test through its arguments."""
+
+    @property
+    def effective(self) -> Workload:
+        return self.marks.workload.replace(**{**self.sizes, **self.changes})
+
+
+def decide_item(
+    item: pytest.Item, settings: Settings, checker: Checker, bodies: MarkedBodies
+) -> ItemDecision | None:
+    """Decide for a test on each target, and on this machine if it is to run.
+
+    Return ``None`` for an unmarked test.
+    """
+    machine = checker.machine
+    targets = [machine.named_target(name) for name in settings.targets]
+    try:
+        marks = read_marks(item)
+    except InvalidInput as error:
+        cases = [
+            undecided_case(Verdict.INVALID, str(error), target.label)
+            for target in targets or [machine.local_target()]
+        ]
+        return ItemDecision(ParsedMarks(Workload(), {}), cases, cases[0])
+    if marks is None:
+        return None
+    workload, permissions = marks.workload, permissions_of(item, marks, settings.heal)
+
+    doubt = None if workload.body else changed_by_setup(item, workload)
+
+    def decide(asked: Workload, target: Target, max_batch: int = MAX_BATCH) -> Decision:
+        recorded = recorded_need(item, settings, machine, checker.target_for(asked, target))
+        if asked.body:
+            return bodies.decide(item.nodeid, workload, asked, target, recorded)
+        return checker.decide(
+            asked, target, permissions, max_batch=max_batch, recorded=recorded, doubt=doubt
+        )
+
+    cases = [decide(workload, target) for target in targets]
+    deciding = min(cases, key=_severity, default=None)
+    if cases and settings.plan:  # a plan judges a test by its best card
+        best = min(cases, key=lambda c: (BEST_FIRST.index(c.verdict), c.capacity_bytes or 0))
+        return ItemDecision(marks, cases, best)
+    if deciding and deciding.verdict in (Verdict.INVALID, *SKIPS):
+        return ItemDecision(marks, cases, deciding)
+
+    # The test is to run here, with the setting that the smallest target healed it to.
+    local = machine.local_target(workload.device)
+    changes = deciding.changes if deciding else {}
+    words = open_sizes(workload)
+    largest = min((case.effective.batch_size for case in cases), default=MAX_BATCH)
+    here = decide(workload.replace(**changes), local, largest)
+    if deciding is None or here.nonfinite or here.verdict not in (Verdict.FITS, Verdict.UNKNOWN):
+        cases += [] if here.target in settings.targets else [here]
+        deciding = here
+    sizes = {name: getattr(here.effective, name) for name in words}
+    count = workload.gpus or 1
+    devices = machine.cards_like(local.device, count)[:count]
+    return ItemDecision(marks, cases, deciding, {**changes, **here.changes}, devices, sizes, here)
+
+
+def _severity(case: Decision) -> tuple[int, int]:
+    return _WORST_FIRST.index(case.verdict), case.capacity_bytes or 0
+
+
+def permissions_of(item: pytest.Item, marks: ParsedMarks, default: str) -> Permissions:
+    """Return what healing may change: what the mark allows, of what can reach the test."""
+    heal = marks.workload.heal
+    takes_fit = "fit" in getattr(item, "fixturenames", ())
+    reachable = set(HEALABLE if takes_fit else marks.bindings) - wide_fields(item, marks)
+    if "grad_accum" in wide_fields(item, marks):
+        reachable.discard("batch_size")
+    blocked = ""
+    if default == "off":
+        blocked = "healing is off"
+    elif item.get_closest_marker("xfail") or _expects_failure(item):
+        blocked = "an xfail test is never healed"
+    if heal is None:
+        heal = True if default == "all" else "safe"
+    return Permissions(heal, takes_fit, frozenset(reachable), blocked)
+
+
+def _expects_failure(item: pytest.Item) -> bool:
+    owners = (getattr(item, "cls", None), getattr(item, "obj", None))
+    return any(getattr(owner, "__unittest_expecting_failure__", False) for owner in owners)
+
+
+def recorded_need(
+    item: pytest.Item, settings: Settings, machine: Machine, target: Target
+) -> int | None:
+    """Return the lock file's need, except while recording: an old figure must not skip a test."""
+    if settings.record and not settings.plan:
+        return None
+    return settings.recorded.need(item.nodeid, machine.kind_of(target.device), target.device)
+
+
+def undecided_case(
+    verdict: Verdict,
+    reason: str,
+    target: str,
+    workload: Workload | None = None,
+    capacity: int | None = None,
+) -> Decision:
+    """Return a case that rests on no dry run, such as that of a mistake in a mark."""
+    return Decision(
+        target=target,
+        verdict=verdict,
+        reason=reason,
+        source=DECLARED,
+        requested=workload or Workload(),
+        effective=workload or Workload(),
+        capacity_bytes=capacity,
+    )
+
+
+def describe_case(case: Decision, marks: ParsedMarks, device_kind: str) -> DecisionRecord:
+    """Return a case as plain data, for the test's report."""
+    record = cast("DecisionRecord", case.describe())
+    record["device_kind"] = device_kind
+    record["bindings"] = dict(marks.bindings)
+    record["notes"] += [note for note in marks.notes if note not in record["notes"]]
+    return record

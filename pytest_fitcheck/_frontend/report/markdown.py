@@ -1,0 +1,63 @@
+"""The report as GitHub-flavoured Markdown."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from ..._core.records import Case
+from .run import Run, count, format_hardware
+from .tables import attempt_rows, matrix_rows, needs_details, printable
+from .watching import watch_lines
+
+# GitHub drops a step summary of over 1 MiB.
+_MAX_ROWS, _MAX_DETAILS = 1000, 200
+_ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
+
+
+def render(run: Run) -> str:
+    """Return the report as Markdown, cut to a length that a GitHub step summary takes."""
+    lines = ["## fitcheck", "", _escape(f"{run.totals()}. On {format_hardware(run.hardware)}."), ""]
+    lines += [f"- **{_escape(failure)}**" for failure in run.failures]
+    lines += [f"- {_escape(sentence)}" for sentence in (*run.findings(), *run.background())]
+    if run.cases:
+        rows = matrix_rows(run, needs=True)
+        lines += ["", *_table(rows[: _MAX_ROWS + 1])]
+        if len(rows) > _MAX_ROWS + 1:
+            lines += [
+                "",
+                f"{count(len(rows) - _MAX_ROWS - 1, 'test')} more are in the JSON report.",
+            ]
+    for case in list(filter(needs_details, run.cases))[:_MAX_DETAILS]:
+        lines += _details(case)
+    for test, watched in list(run.watch.items())[:_MAX_DETAILS]:
+        found = (f"- {_escape(line)}" for line in watch_lines(watched, 10))
+        lines += ["", f"### layer hooks: {_escape(test)}", "", *found]
+    return "\n".join(lines) + "\n\n"
+
+
+def _details(case: Case) -> list[str]:
+    title = f"{case['verdict']}: {case['nodeid']} on {case['target']}"
+    model = case["requested"]["model"]
+    sentences = [case["reason"]]
+    if model:
+        sentences.append(f"model: {model}")
+    sentences += [*case["warnings"], *case["notes"]]
+    lines = ["", f"### {_escape(title)}", "", *(f"- {_escape(s)}" for s in sentences)]
+    if model and case["attempts"]:
+        lines += ["", *_table(attempt_rows(case))]
+    return lines
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    head, *body = (f"| {' | '.join(map(_escape, row))} |" for row in rows)
+    return [head, "|" + "---|" * len(rows[0]), *body]
+
+
+def _escape(text: str) -> str:
+    """Escape whatever Markdown would read as markup or as a link.
+
+    An underscore inside a word is never markup, so it is left alone to keep test names readable.
+    """
+    special = r"[<>&\\`*\[\]|~#!$@]|(?<![^\W_])_|_(?![^\W_])|^[-+]|:(?=//)|(?<=www)\."
+    return re.sub(special, lambda match: _ENTITIES.get(match[0], "\\" + match[0]), printable(text))

@@ -1,1 +1,0 @@
-"""Dry-running tests' own bodies: pytest runs them in a child process, on virtual cards."""

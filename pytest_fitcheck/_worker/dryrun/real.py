@@ -1,0 +1,140 @@
+"""Dry runs on a real device of this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import gc
+from collections.abc import Sequence
+
+import torch
+
+from ..._core.allocator.replay import replay
+from ..._core.allocator.runtime import Runtime
+from ..._core.backends import module_of
+from ..._core.device import Device
+from ..._core.error_kinds import ErrorKind, classify_error
+from ..._core.result import DEVICE, Memory, Outcome, Result, source_of
+from ..._core.units import format_size
+from ..._core.workload import Workload, has_ranks
+from ..._ml.devices import shares_ram
+from ..._ml.models.context import BuildContext
+from ..._ml.models.parallel.layer_map import mapped_cards
+from ..._ml.tracing.tracker import CpuTracker, Tracker
+from .counters import Counters, OtherUsers
+from .dry_run import DryRun, Observer
+from .numerics import NonFiniteDetector, locate
+
+
+def measure(
+    workload: Workload, device: Device, capacity: int | None, free_ram: int, others: OtherUsers
+) -> Result:
+    """Dry-run a workload on a device of this machine, and check that its values stay finite."""
+    detector = NonFiniteDetector()
+    try:
+        if device.kind in ("cpu", "mps"):  # MPS has no peak counter, and swaps before it fails
+            free = free_ram if device.kind == "cpu" else capacity
+            result = _tracked(workload, device, capacity, free, detector.watching)
+        else:
+            counters = card_counters(device, capacity, free_ram, others, mapped_cards(workload))
+            result = run_with_counters(workload, BuildContext(device), counters, detector.watching)
+        if result.outcome is not Outcome.OK:
+            return result
+        return _with_numerics(result, workload, device, detector)
+    finally:
+        _return_ram()
+
+
+def _with_numerics(
+    result: Result, workload: Workload, device: Device, detector: NonFiniteDetector
+) -> Result:
+    """Add the detector's findings to a result, repeating the run to locate any NaN or infinity."""
+    pretrained = isinstance(workload.model, str) and workload.probe_weights == "pretrained"
+    random = not (pretrained or callable(workload.model))
+    notes, finding = list(result.notes), None
+    if has_ranks(workload):  # the other ranks would not join a second run
+        finding = "it gave non-finite values" if detector.certain else None
+    elif detector.saw_nonfinite:
+        gc.collect()
+        run = DryRun(workload.replace(compile=False), BuildContext(device))
+        finding = locate(
+            lambda observer: run.run(lambda: None, observer=observer), certain=detector.certain
+        )
+    if random:
+        notes.append(
+            "numerics were checked on random weights, which proves little about a checkpoint"
+        )
+        finding = finding and f"{finding} (random weights)"
+    if detector.terms:
+        terms = ", ".join(f"{name}={value:.4g}" for name, value in detector.terms.items())
+        notes.append(f"loss terms: {terms}")
+    return dataclasses.replace(result, nonfinite=finding, notes=tuple(notes))
+
+
+def _tracked(
+    workload: Workload, device: Device, capacity: int | None, free: int | None, observer: Observer
+) -> Result:
+    """Run a workload under a tracker, which refuses the allocation that would pass the limit."""
+    limit = min((size for size in (capacity, free) if size is not None), default=None)
+    tracker_class = CpuTracker if device.kind == "cpu" else Tracker
+    tracker = tracker_class(torch.device(device.torch_device).type, limit)
+    run = DryRun(workload, BuildContext(device, tracker))
+    try:
+        run.run(tracker.mark_last_step, observer=observer)
+    except BaseException as error:
+        if not tracker.refused_bytes:
+            return run.failure(error)
+        if capacity is None or tracker.refused_bytes <= capacity:
+            message = (
+                f"only {format_size(free)} of RAM is free just now, and the dry run needs more"
+            )
+            return run.result(Outcome.UNKNOWN, message=message, transient=True)
+        return run.result(Outcome.OOM, memory=_more_than(capacity, DEVICE))
+    memory = replay(tracker.trace, Runtime(), capacity, DEVICE)
+    fits = capacity is None or memory.required_bytes <= capacity
+    return run.result(Outcome.OK if fits else Outcome.OOM, memory=memory)
+
+
+def card_counters(
+    device: Device,
+    capacity: int | None,
+    free_ram: int,
+    others: OtherUsers,
+    cards: Sequence[int] = (),
+) -> Counters:
+    """Return some cards' counters. One that shares the system's RAM gets no more than is free."""
+    bound = free_ram if shares_ram(device.kind, device.index or 0) else None
+    others = dataclasses.replace(others, free_ram=bound)
+    return Counters(module_of(device.kind), device, capacity, others, cards)
+
+
+def run_with_counters(
+    workload: Workload, context: BuildContext, counters: Counters, observer: Observer
+) -> Result:
+    """Run a workload under a card's own allocator, real or virtual, and read its counters."""
+    run = DryRun(workload, context)
+    try:
+        with counters.counting() as histories:
+            run.run(counters.reset, observer=observer, histories=histories)
+            memory = counters.read(context.engine)
+    except BaseException as error:
+        if classify_error(error) is not ErrorKind.OOM:
+            return run.failure(error)
+        if reason := counters.why_inconclusive(error):
+            return run.result(Outcome.UNKNOWN, message=reason, transient=True)
+        assert counters.capacity is not None
+        return run.result(Outcome.OOM, memory=_more_than(counters.capacity, context.engine))
+    return run.result(Outcome.OK, memory=memory)
+
+
+def _more_than(capacity: int, engine: str) -> Memory:
+    source = source_of(engine)
+    return Memory(source=source, engine=engine, required_bytes=capacity + 1, at_least=True)
+
+
+def _return_ram() -> None:
+    """Give freed RAM back to the system for the test to use. glibc would keep it in this worker."""
+    gc.collect()
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
