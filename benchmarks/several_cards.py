@@ -20,7 +20,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_fitcheck._body.patches import BODY_VARIABLE
+from pytest_fitcheck._core.device import BODY_VARIABLE
 from pytest_fitcheck._core.units import GIB
 
 MODEL, TOKENS, STEPS = "mistralai/Mistral-7B-v0.1", 4096, 3

@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from support import DEVICES
 
+from pytest_fitcheck._control.launch import sandbox
 from pytest_fitcheck._control.launch.allowed import parse_allowed
 from pytest_fitcheck._control.launch.launcher import Launcher
 from pytest_fitcheck._core.findings import read_findings
@@ -20,7 +21,7 @@ def sandboxed(folder, *command, allow=(), **options):
     allowed = parse_allowed(map(str, allow), folder.joinpath)
     with contextlib.closing(Launcher(DEVICES["t4"], 1, allowed)) as launcher:
         done = subprocess.run(
-            launcher.command([*map(str, command)]),
+            sandbox.supervised([*map(str, command)], launcher.folder, allowed),
             cwd=folder,
             env=launcher.environment(os.environ | {"no_proxy": "*"}),
             capture_output=True,
@@ -28,7 +29,8 @@ def sandboxed(folder, *command, allow=(), **options):
             timeout=300,
             **options,
         )
-        done.findings, done.changes = read_findings(launcher.machine.folder), launcher.changes()
+        done.findings = read_findings(launcher.folder)
+        done.changes = sandbox.changes(launcher.folder)
     return done
 
 

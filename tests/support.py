@@ -9,8 +9,10 @@ import pytest
 import torch
 from packaging.version import Version
 
+from pytest_fitcheck._control.judge.passes import settle
 from pytest_fitcheck._core.hardware.catalogue import catalogue
 from pytest_fitcheck._core.hardware.host import profile_cpu
+from pytest_fitcheck._core.protocol import Request, Step
 from pytest_fitcheck._core.units import GIB
 
 TINY_LLAMA = {
@@ -52,17 +54,21 @@ def write_config(folder, values):
     return str(folder)
 
 
-def simulate(workload, card="a100-80gb", capacity=None):
+def simulate(workload, card="a100-80gb", capacity=None, identity=None):
     from pytest_fitcheck._worker.simulator import simulated
 
-    device = DEVICES[card]
-    return simulated.simulate(workload, device, capacity or device.total_bytes, uuid.uuid4().hex)
+    device, identity = DEVICES[card], identity or uuid.uuid4().hex
+    asked = Request(Step(device, capacity or device.total_bytes, None, {}), "meta")
+    return settle(asked, lambda request: simulated.record(workload, device, request, identity))
 
 
-def measure(workload, capacity=4 * GIB, free_ram=4 * GIB):
+def measure(workload, capacity=4 * GIB, free_ram=4 * GIB, device=DEVICES["cpu"]):
     from pytest_fitcheck._worker.dryrun import real
 
-    return real.measure(workload, DEVICES["cpu"], capacity, free_ram, real.OtherUsers())
+    asked = Request(Step(device, capacity, None, {}), "device")
+    return settle(
+        asked, lambda _: real.measure(workload, device, capacity, free_ram, real.OtherUsers())
+    )
 
 
 def on_cards(target, *command):

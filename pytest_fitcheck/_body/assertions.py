@@ -12,10 +12,10 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from . import body_state
-
 HOOKS = "__fitcheck__"
-"""The name under which rewritten modules find ``body_state``."""
+"""The name under which rewritten modules find ``rewritten.py``."""
+assertion_lines: set[str] = set()
+"""The lines of all imported assertions, as ``/path/file.py:12``."""
 
 _ASSERTS = re.compile(r"assert|^fail(Unless|If|$)|^raises$|^warns$|^deprecated_call$", re.I)
 _TESTS = re.compile(r"_?test|set_?up", re.I)
@@ -23,6 +23,9 @@ _TESTS = re.compile(r"_?test|set_?up", re.I)
 _CLOCKS = re.compile(
     r"(time|perf_counter|monotonic|process_time)(_ns)?|(utc)?now|default_timer|timeit"
 )
+# These compile a function from its source text or its bytecode.
+_COMPILERS = ("triton.", "torch.jit.", "numba.", "jax.jit")
+_FIXTURES = {"pytest.fixture", "pytest_asyncio.fixture"}
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _BLOCKS = ("body", "orelse", "finalbody")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -37,11 +40,23 @@ def rewrite(tree: ast.Module, path: Path) -> None:
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._imported: dict[str, str] = {}
+        """What each imported name stands for, as ``{"tl": "triton.language"}``."""
+
+    def visit_Import(self, node: ast.Import) -> ast.AST:
+        self._imported |= {each.asname: each.name for each in node.names if each.asname}
+        return node
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
+        for each in node.names:
+            self._imported[each.asname or each.name] = f"{node.module}.{each.name}"
+        return node
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> ast.AST:
-        if any("jit" in ast.unparse(each) for each in node.decorator_list):
-            return node  # Triton and TorchScript compile the source text
-        if _TESTS.match(node.name) or any("fixture" in ast.unparse(d) for d in node.decorator_list):
+        decorators = [self._full_name(each) for each in node.decorator_list]
+        if any(name.startswith(_COMPILERS) for name in decorators):
+            return node
+        if _TESTS.match(node.name) or not _FIXTURES.isdisjoint(decorators):
             docstring = node.body[:1] if ast.get_docstring(node) is not None else []
             node.body = [*docstring, *self._with_line_marks(node.body[len(docstring) :])]
         return self.generic_visit(node)
@@ -127,9 +142,15 @@ class _Rewriter(ast.NodeTransformer):
         return ast.copy_location(ast.Try([node], [handler], [], []), node)
 
     def _note_assertion(self, node: ast.stmt) -> None:
-        file = "/".join(self._path.parts[-2:])
         lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
-        body_state.assertion_lines.update(f"{file}:{line}" for line in lines)
+        assertion_lines.update(f"{self._path}:{line}" for line in lines)
+
+    def _full_name(self, node: ast.expr) -> str:
+        """Return what a decorator names, by the module's imports."""
+        first, dot, rest = ast.unparse(node.func if isinstance(node, ast.Call) else node).partition(
+            "."
+        )
+        return self._imported.get(first, first) + dot + rest
 
     def _place(self, node: ast.stmt) -> ast.Constant:
         return ast.Constant(f"{self._path.name}:{node.lineno}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import gc
 import os
 import sys
@@ -11,11 +10,15 @@ from pathlib import Path
 
 import pytest
 
-from .._core import body_protocol as protocol
+from .._core import protocol
 from .._core.channel import open_channel
+from .._core.device import Target
 from .._core.findings import describe_refusals
+from .._core.project import add_test_file
 from .._core.protocol import decode, encode
+from .._core.user_code.dependencies import state_of
 from .._core.user_code.sources import Sources
+from .._frontend.plugin.collected_marks import describe_marks
 from .._frontend.plugin.hooks.xdist import switch_off_xdist
 from .._frontend.plugin.options import BODY_CHILD
 from .._frontend.plugin.settings import read_settings
@@ -33,12 +36,13 @@ _CACHE_WRITERS = ("lfplugin", "nfplugin", "stepwiseplugin")
 def main() -> None:
     """Run pytest with the arguments of the first request."""
     requests, reply = open_channel()
-    start = decode(requests.readline(), protocol.Start)
+    start = decode(requests.readline(), protocol.Envelope).message
+    assert isinstance(start, protocol.Collect)
     sys.argv[:] = ["pytest", *start.arguments]
     private_folder().mkdir()
     sources = Sources(ignored=str(scratch_folder()))  # the private folder's path starts with that
     with sources.watching():
-        pytest.main(start.arguments, plugins=[_ChildHooks(start, requests, reply, sources)])
+        pytest.main(start.arguments, plugins=[_ChildHooks(start.target, requests, reply, sources)])
 
 
 class _ChildHooks:
@@ -48,12 +52,12 @@ class _ChildHooks:
 
     def __init__(
         self,
-        start: protocol.Start,
+        target: Target,
         requests: Iterable[bytes],
         reply: Callable[[bytes], None],
         sources: Sources,
     ) -> None:
-        self._start, self._requests, self._reply, self._sources = start, requests, reply, sources
+        self._target, self._requests, self._reply, self._sources = target, requests, reply, sources
         self._problems: list[protocol.Problem] = []
         self._refusals = ImportRefusals()
 
@@ -71,14 +75,14 @@ class _ChildHooks:
         return (yield)
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        settings, folder = read_settings(session.config), self._start.cache_folder
-        checker = dataclasses.replace(
-            settings.checker, cache_folder=Path(folder) if folder else None
-        )
-        self._settings = dataclasses.replace(settings, checker=checker)
+        self._settings = read_settings(session.config)
         session.config.pluginmanager.register(self._refusals)
         if self._settings.lane:
             session.config.pluginmanager.register(self._settings.lane)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makemodule(self, module_path: Path) -> None:
+        add_test_file(module_path)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.passed:
@@ -90,22 +94,22 @@ class _ChildHooks:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        from .judge import BodyJudge  # it imports torch, which conftest.py may have to do first
+        from .answers import BodyAnswers  # it imports torch, which conftest.py may have to do first
 
         for name in filter(session.config.pluginmanager.has_plugin, _CACHE_WRITERS):
             session.config.pluginmanager.unregister(name=name)
-        items = {item.nodeid: item for item in session.items}
-        judge = BodyJudge(
-            session, self._settings, self._start.target, self._sources, self._refusals, self._send
-        )
+        marks = {item.nodeid: describe_marks(item) for item in session.items}
+        answers = BodyAnswers(session, self._settings, self._target, self._sources, self._refusals)
         gc.collect()
         gc.freeze()  # the collections between tests need not walk the libraries
-        locations = {nodeid: item.location for nodeid, item in items.items()}
-        self._reply(encode(protocol.Collected(locations, self._problems)))
+        locations = {item.nodeid: item.location for item in session.items}
+        collected = protocol.Collected(locations, marks, self._problems, answers.read_by_collection)
+        self._reply(encode(collected))
         for line in self._requests:
-            request = decode(line, protocol.Judge)
-            self._send(judge.judge(items[request.nodeid], request))
+            message = decode(line, protocol.Envelope).message
+            if isinstance(message, protocol.ReadStates):
+                states = {name: state_of(name) for name in message.names}
+                self._reply(encode(protocol.States(states)))
+            elif isinstance(message, protocol.Ask):
+                self._reply(encode(answers.answer(message)))
         return True
-
-    def _send(self, message: protocol.Running | protocol.Restart | protocol.Judged) -> None:
-        self._reply(encode(protocol.Progress(message)))

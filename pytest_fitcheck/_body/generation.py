@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from .._core.after_import import after_import
+from .._core.recording import END_OF_GENERATION
 from .._virtual import runtime, values
-
-PLACE = "the end of a generation"
 
 
 @functools.cache
@@ -45,7 +44,7 @@ def _guessing(criterion: type) -> type:
         real: Tensor = criterion.__call__(self, input_ids, *args, **kwargs)
         if values.state_of(input_ids) >= runtime.INEXACT:
             return real
-        goes_on = values.guesses.read(PLACE) or input_ids.shape[-1] < self.fitcheck_min_length
+        goes_on = values.guess(END_OF_GENERATION) or input_ids.shape[-1] < self.fitcheck_min_length
         return torch.full_like(real, not goes_on)
 
     return type(criterion.__name__, (criterion,), {"__call__": stops})

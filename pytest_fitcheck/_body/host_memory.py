@@ -24,7 +24,7 @@ from .._ml.tracing.operators import (
     predicted_layout,
     tensors_in,
 )
-from .._virtual import hollow, runtime, values
+from .._virtual import hollow, recorder, runtime, values
 from .._virtual.kernels import power_of_number, with_tensors
 
 _FILLERS = {"normal_", "uniform_", "fill_", "zero_"}
@@ -36,8 +36,6 @@ _PLAIN = (Tensor, torch.nn.Parameter)  # a subclass may have no storage
 _LARGE = values.MAX_FLOAT_BYTES
 _NOTE = b"large tensors on the host, which were left unwritten and read as zeros"
 
-_filled_bytes = 0
-
 
 @functools.cache
 def install() -> None:
@@ -46,12 +44,6 @@ def install() -> None:
     _wrap_kernels(lambda name: name in _FILLERS | _ALLOCATORS)
     for name in ("tolist", "numpy"):
         setattr(Tensor, name, _noting_hollow_reads(getattr(Tensor, name)))
-
-
-def restart_budget() -> None:
-    """Give the next test as much real data as the first had."""
-    global _filled_bytes
-    _filled_bytes = 0
 
 
 def blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -169,7 +161,7 @@ class _HostKernel:
         """Run an operator that hands values to the program, or sizes its result by them."""
         if runtime.thread.computing:
             return launch(args)
-        guess = values.guesses.read()
+        guess = values.guess()
 
         def guessed(tensor: Tensor) -> Tensor:
             if tensor.dtype != torch.bool or not hollow.is_hollow(tensor):
@@ -188,13 +180,13 @@ class _HostKernel:
 
 def _fill(launch: Callable[..., object], args: Sequence[object]) -> object:
     """Fill a tensor, or make it hollow if it is too large for that."""
-    global _filled_bytes
     tensor = args[0]
     assert isinstance(tensor, Tensor)
     size = tensor.nbytes if tensor.layout is torch.strided else 0
     if size > _LARGE:
-        _filled_bytes += size
-        if size > _MAX_FILL_BYTES or _filled_bytes > _FILL_BUDGET or hollow.is_hollow(tensor):
+        recorder.current.filled_bytes += size
+        over_budget = recorder.current.filled_bytes > _FILL_BUDGET
+        if size > _MAX_FILL_BYTES or over_budget or hollow.is_hollow(tensor):
             if tensor.is_contiguous():
                 runtime.clear_host(tensor.data_ptr(), size)
             runtime.report(b"unwritten", _NOTE)

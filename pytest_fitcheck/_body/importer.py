@@ -13,7 +13,7 @@ import pytest
 from _pytest.assertion.rewrite import AssertionRewritingHook, rewrite_asserts
 
 from .._core.project import is_users_module
-from . import assertions, body_state
+from . import assertions, rewritten
 
 
 class RewritingFinder:
@@ -61,5 +61,5 @@ class _Loader(SourceFileLoader):
         return compile(tree, self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        setattr(module, assertions.HOOKS, body_state)
+        setattr(module, assertions.HOOKS, rewritten)
         super().exec_module(module)

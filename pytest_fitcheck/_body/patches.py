@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-BODY_VARIABLE = "FITCHECK_BODY"
+from .._core.device import BODY_VARIABLE
 
 
 def install() -> None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import traceback
+import unittest
 from collections.abc import Generator
 from pathlib import Path
 
@@ -13,13 +15,17 @@ import pytest
 from .._core.error_kinds import ErrorKind, causes, classify_error
 from .._core.errors import one_line
 from .._core.project import is_users_module
+from .._core.recording import BodyFacts, Ending, Recording
 from .._frontend.plugin.hooks.failure_cleanup import drop_locals
 from .._ml.tracing.guesses import VALUE_ERRORS
 from .assertions import HOOKS
 from .cards import Cards, ProcessState
-from .dry_run import Ending, NeedsNewProcess
 from .leftovers import Leftovers
 
+_COMPLETED = Recording(ending=Ending.COMPLETED)
+_ERRORS = (Ending.RAISED, Ending.OUT_OF_MEMORY)
+# torch says these where CUDA or a process group was started before, maybe by another test.
+_STARTED_BEFORE = re.compile("re-initialize CUDA in forked|has (already )?been initiali[sz]ed")
 _NOT_A_RESULT = "Skipped: fitcheck: a dry run on a virtual GPU"
 
 
@@ -35,17 +41,18 @@ class BodyRunner:
         self.is_spent = False
         """A test has destroyed files that collection made, so another needs a new process."""
         self._session, self._cards, self._leftovers = session, cards, leftovers
-        self._endings: list[tuple[str, Ending]] = []
+        self._endings: list[tuple[str, Recording]] = []
         self._state = self._first_state = ProcessState()
         self._fixtures_use_cards = False
 
-    def run(self, item: pytest.Item) -> Ending:
+    def run(self, item: pytest.Item) -> Recording:
         """Run a test once, and leave no fixture of it on the cards."""
         self._tear_down(keeping=item)
         if not self.is_spent and not self._leftovers.drop():
             self.tear_down_all()
             if self.is_spent:  # by the teardown of an earlier test's fixtures
-                raise NeedsNewProcess
+                facts = BodyFacts(needs_untouched_process=True)
+                return Recording(ending=Ending.LOST, message="its files are gone", body=facts)
         self._endings, self._state = [], ProcessState()
         _make_hypothesis_repeatable(item)
         try:
@@ -92,7 +99,7 @@ class BodyRunner:
             self._endings.append((call.when, _ending_of(call.excinfo.value, item)))
             drop_locals(call.excinfo.value)
         else:
-            self._endings.append((call.when, Ending()))
+            self._endings.append((call.when, _COMPLETED))
         if call.when == "call" or report.failed:  # so that no plugin reports it, or reruns it
             report.outcome, report.longrepr = "skipped", (str(item.path), 1, _NOT_A_RESULT)
         return report
@@ -108,32 +115,32 @@ class BodyRunner:
             self._session._setupstate.teardown_exact(keeping)
 
 
-def _first_that_counts(endings: list[tuple[str, Ending]]) -> Ending:
+def _first_that_counts(endings: list[tuple[str, Recording]]) -> Recording:
     """Return how a test ended, given how each of its phases and subtests did."""
-    calls = [ending for when, ending in endings if when == "call"]
+    calls = [each for when, each in endings if when == "call"]
     # A test's own report follows those of its subtests, whose skips are not the test's.
-    own = [*(ending for when, ending in endings if when == "setup"), *calls[-1:]]
-    ranked = [ending for _, ending in endings if ending.out_of_memory]
-    ranked += [ending for when, ending in endings if ending.error and when != "teardown"]
-    ranked += [ending for ending in own if ending.skipped is not None]
-    ranked += [ending for _, ending in endings if ending.error]
-    return ranked[0] if ranked else Ending()
+    own = [*(each for when, each in endings if when == "setup"), *calls[-1:]]
+    ranked = [each for _, each in endings if each.ending is Ending.OUT_OF_MEMORY]
+    ranked += [each for when, each in endings if each.ending in _ERRORS and when != "teardown"]
+    ranked += [each for each in own if each.ending is Ending.SKIPPED]
+    ranked += [each for _, each in endings if each.ending in _ERRORS]
+    return ranked[0] if ranked else _COMPLETED
 
 
-def _ending_of(error: BaseException, item: pytest.Item) -> Ending:
-    if isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
-        return Ending(skipped=str(error))
-    if type(error).__name__ == "SkipTest":
-        return Ending(skipped=str(error))
+def _ending_of(error: BaseException, item: pytest.Item) -> Recording:
+    if isinstance(error, pytest.skip.Exception | pytest.xfail.Exception | unittest.SkipTest):
+        return Recording(ending=Ending.SKIPPED, message=str(error))
     errors = list(getattr(error, "exceptions", None) or [error])  # it may be a group
-    where = _line_of(errors[0], item)
-    what = f"raised {one_line(errors[0])}"
-    if isinstance(errors[0], AssertionError) and HOOKS in str(errors[0]):
-        what = f"failed `{traceback.extract_tb(errors[0].__traceback__)[-1].line}`"
-    return Ending(
-        error=f"the test {what}" + (f", at {where}" if where else ""),
-        out_of_memory=any(classify_error(each) is ErrorKind.OOM for each in errors),
-        refuses_values=isinstance(errors[0], VALUE_ERRORS),
+    first, where = errors[0], _line_of(errors[0], item)
+    what = f"raised {one_line(first)}"
+    if isinstance(first, AssertionError) and HOOKS in str(first):  # pytest shows the rewritten code
+        what = f"failed `{traceback.extract_tb(first.__traceback__)[-1].line}`"
+    is_full = any(classify_error(each) is ErrorKind.OOM for each in errors)
+    return Recording(
+        ending=Ending.OUT_OF_MEMORY if is_full else Ending.RAISED,
+        message=f"the test {what}" + (f", at {where}" if where else ""),
+        refuses_values=isinstance(first, VALUE_ERRORS),
+        body=BodyFacts(needs_untouched_process=bool(_STARTED_BEFORE.search(str(first)))),
     )
 
 

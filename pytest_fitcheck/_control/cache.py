@@ -65,8 +65,10 @@ class Cache:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
 
-    def get(self, key: str) -> tuple[object, Dependencies] | None:
-        """Return an entry's value and what it depends on, or ``None`` for a miss."""
+    def get(
+        self, key: str, holds: Callable[[Dependencies], bool] = unchanged
+    ) -> tuple[object, Dependencies] | None:
+        """Return an entry's value and what it depends on, if that ``holds``, or else ``None``."""
         if self._folder is None:
             return None
         try:
@@ -76,7 +78,7 @@ class Cache:
         if checksum != _checksum(key, body):
             return None
         value, dependencies = json.loads(body)
-        return (value, dependencies) if unchanged(dependencies) else None
+        return (value, dependencies) if holds(dependencies) else None
 
     def put(self, key: str, value: object, dependencies: Dependencies) -> None:
         """Store a value, which holds for as long as its dependencies keep their states."""

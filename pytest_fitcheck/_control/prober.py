@@ -1,4 +1,4 @@
-"""Getting a dry run's result: from memory, from the cache, or from a worker."""
+"""Getting the recordings that the judge asks for: from memory, from the cache, or from a child."""
 
 from __future__ import annotations
 
@@ -7,24 +7,27 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
 
 from .._core import protocol
-from .._core.device import Accelerators, Target
+from .._core.device import Accelerators, Device, Target, on_virtual_cards
 from .._core.errors import Undecidable
-from .._core.hardware import host
 from .._core.hardware.profile import Fingerprint
-from .._core.protocol import Answer, Conditions, Question, Subject
-from .._core.result import Outcome, Result
-from .._core.units import MIB
-from .._core.user_code.dependencies import CURRENT_TEST, VARIABLE, Dependencies, state_of, unchanged
+from .._core.protocol import Answer, Conditions, Question, Request, Step
+from .._core.recording import Recording
+from .._core.result import DEVICE, META, VIRTUAL, Outcome, Result
+from .._core.user_code.dependencies import CURRENT_TEST, VARIABLE, Dependencies, state_of
 from .._core.user_code.encoding import encode_workload
 from .._core.user_code.torch_settings import changed_settings
 from .._core.workload import Workload, has_ranks, training
 from .cache import Cache, digest, software
+from .judge.one_pass import is_conclusive
+from .judge.passes import settle
+from .judge.verdict import result_of
+from .launch.process import free_ram_for_child
 from .launch.virtual_workers import VirtualWorkers
 from .launch.worker import Worker
 
@@ -33,12 +36,13 @@ Progress = Callable[[str | None, float], None]
 
 _LOG = logging.getLogger("pytest_fitcheck")
 _START_SECONDS = 300.0  # importing torch from a cold network drive is no fault of a dry run
-_RAM_MARGIN = 256 * MIB
 _NO_CARDS = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}  # Windows drops ""
-_IN_WORDS: dict[type, str] = {
-    protocol.Simulate: "simulated",
-    protocol.RunVirtually: "virtual GPU",
-    protocol.Measure: "measured",
+# Every token takes time on a virtual card, so past this many ``Engines`` gets the need from meta.
+_MOST_TOKENS_RUN_AGAIN = 32
+_IN_WORDS: dict[object, str] = {
+    META: "simulated",
+    VIRTUAL: "virtual GPU",
+    DEVICE: "measured",
     protocol.ProfileModel: "profile",
     protocol.CheckSafety: "safety",
     protocol.PredictBatch: "predict",
@@ -54,13 +58,8 @@ def host_worker(threads: int | None = None) -> Worker:
     return Worker(environ)
 
 
-def free_ram_for_worker() -> int:
-    """Return the bytes by which a worker may grow now, which leaves the machine a margin."""
-    return max(host.ram()[1] - _RAM_MARGIN, _RAM_MARGIN)
-
-
 class Prober:
-    """Puts questions about workloads to the right worker, and stores their results.
+    """Puts questions to the right worker, stores the recordings, and has them judged.
 
     ``run_cache`` is shared with this run's other processes on the host, and ends with the run.
     """
@@ -82,46 +81,73 @@ class Prober:
         self._host_worker = worker or host_worker()
         self._card_worker = Worker()
         self._virtual_workers = virtual_workers or VirtualWorkers()
-        self._results: dict[str, tuple[Result, Dependencies]] = {}
+        self._recordings: dict[str, tuple[Recording, Dependencies]] = {}
         self._session = os.urandom(8).hex()
 
     def simulate(
         self, workload: Workload, target: Target, *, defers: bool = False, skewed: bool = False
     ) -> Result:
-        """Dry-run on ``meta``. ``protocol.Simulate`` explains the options."""
-        question = protocol.Simulate(_subject(workload, target), defers, skewed)
-        return self._result(question, workload, target)
+        """Dry-run on ``meta``. ``protocol.Request`` explains the options."""
+        request = Request(self._subject(workload, target), META, defers=defers, skewed=skewed)
+        return self._judged(request, workload, target)
 
     def run_virtually(self, workload: Workload, target: Target) -> Result:
         """Dry-run on as many virtual cards as the mark asks for. One rank stands for them all."""
-        cards = 1 if has_ranks(workload) else workload.gpus or 1
-        question = protocol.RunVirtually(_subject(workload, target), cards)
-        return self._result(question, workload, target, lambda: Conditions(question.subject.device))
+        subject, cards = (
+            self._subject(workload, target),
+            1 if has_ranks(workload) else workload.gpus,
+        )
+        request = Request(subject, VIRTUAL, cards=cards or 1, learns_need=_runs_again(workload))
+        return self._judged(request, workload, target, lambda: Conditions(subject.device))
 
     def measure(
         self, workload: Workload, target: Target, take_device: Callable[[], Conditions]
     ) -> Result:
-        """Dry-run on the device. ``take_device`` is called only if no result is stored."""
-        question = protocol.Measure(_subject(workload, target))
-        return self._result(question, workload, target, take_device)
+        """Dry-run on the device. ``take_device`` is called only if no recording is stored."""
+        engine = VIRTUAL if target.device.kind == "cuda" and on_virtual_cards() else DEVICE
+        subject = self._subject(workload, target)
+        request = Request(subject, engine, local=True, learns_need=_runs_again(workload))
+        result = self._judged(request, workload, target, take_device)
+        if _uses_card(request) and result.outcome not in (Outcome.OK, Outcome.OOM):
+            self.release_card()  # an error may have broken its context
+        return result
 
     def profile_model(self, workload: Workload, target: Target) -> Result:
         """Return a result whose ``model`` describes the workload's model."""
-        return self._result(protocol.ProfileModel(_subject(workload, target)), workload, target)
+        question = protocol.ProfileModel(self._subject(workload, target))
+        return result_of(self._recording(question, workload, target))
 
     def check_safety(self, workload: Workload, target: Target) -> Result:
         """Return a result whose ``unsafe`` says which safe changes would alter the step."""
-        return self._result(protocol.CheckSafety(_subject(workload, target)), workload, target)
+        question = protocol.CheckSafety(self._subject(workload, target))
+        return result_of(self._recording(question, workload, target))
 
     def predict_batch(self, workload: Workload, target: Target, budget: int) -> int | None:
         """Estimate the largest batch, up to the workload's own, that needs at most ``budget``."""
-        question = protocol.PredictBatch(_subject(workload, target), budget)
-        size = self._result(question, workload, target).defaults.get("batch_size")
+        question = protocol.PredictBatch(self._subject(workload, target), budget)
+        size = self._recording(question, workload, target).defaults.get("batch_size")
         return size if isinstance(size, int) else None
 
     def dataset_length(self, workload: Workload, target: Target) -> Result:
         """Return a result whose ``defaults`` hold the number that ``seq_len`` stands for."""
-        return self._result(protocol.DatasetLength(_subject(workload, target)), workload, target)
+        question = protocol.DatasetLength(self._subject(workload, target))
+        return result_of(self._recording(question, workload, target))
+
+    def ask(
+        self, question: Question, conditions: Conditions, tick: Callable[[], None] = lambda: None
+    ) -> Answer:
+        """Return the answer of the worker that takes such a question, with no look at the cache."""
+        try:
+            worker = self._worker_for(question)
+            imports = protocol.ImportLibraries(protocol.step_of(question).workload)
+            worker.ask(imports, protocol.Imported, timeout=_START_SECONDS, tick=tick)
+            ram = free_ram_for_child()
+            # Cards share a trace within one test only, since a test may change what it read.
+            scope = f"{self._session} {state_of(CURRENT_TEST)}"
+            message = protocol.Ask(question, conditions, ram, scope)
+            return worker.ask(message, Answer, timeout=self._timeout, ram_limit=ram, tick=tick)
+        except Undecidable as error:
+            return Answer(protocol.lost(question, str(error)))
 
     def inspect(self, fingerprint: Fingerprint, *, fresh: bool = False) -> Accelerators:
         """Return the accelerators that torch can use. One that failed is tried again next time."""
@@ -156,20 +182,29 @@ class Prober:
     def _software(self) -> str:
         return software()
 
-    def _result(
+    def _judged(
+        self,
+        asked: Request,
+        workload: Workload,
+        target: Target,
+        take_device: Callable[[], Conditions] | None = None,
+    ) -> Result:
+        return settle(asked, lambda each: self._recording(each, workload, target, take_device))
+
+    def _recording(
         self,
         question: Question,
         workload: Workload,
         target: Target,
         take_device: Callable[[], Conditions] | None = None,
-    ) -> Result:
-        """Return the stored result, or else ask a worker while showing progress."""
-        folder = str(Path.cwd()) if question.subject.workload.has_user_code else None
-        key = digest([question, folder, self._software])
-        if result := self._stored(key):
-            return result
-        started, way = time.monotonic(), _IN_WORDS[type(question)]
-        what = f"dry run of {workload.describe()['model']} on {target.label} ({way})"
+    ) -> Recording:
+        """Return the stored recording, or else ask a child while showing progress."""
+        key = digest([question, self._scope(question), self._software])
+        if recording := self._stored(key):
+            return recording
+        started = time.monotonic()
+        way = _IN_WORDS[question.engine if isinstance(question, Request) else type(question)]
+        what = f"dry run of {self._name(workload)} on {target.label} ({way})"
         _LOG.debug("cache miss %s: %s", key, what)
 
         def tick() -> None:
@@ -178,64 +213,81 @@ class Prober:
         try:
             conditions = take_device() if take_device else Conditions(target.device)
             with (self._run_cache or self._cache).lock(key, self._timeout, tick):
-                result = self._stored(key) or self._store(
-                    key, self._ask(question, conditions, tick)
-                )
+                return self._stored(key) or self._store(key, self.ask(question, conditions, tick))
         finally:
             self._progress(None, 0)
-        if _uses_card(question) and result.outcome not in (Outcome.OK, Outcome.OOM):
-            self.release_card()  # an error may have broken its context
-        return result
 
-    def _stored(self, key: str) -> Result | None:
-        if key in self._results and unchanged(self._results[key][1]):
-            return self._results[key][0]
-        entry = self._cache.get(key) or (self._run_cache.get(key) if self._run_cache else None)
-        if entry is None:
-            return None
-        self._results[key] = msgspec.convert(entry[0], Result), entry[1]
-        return self._results[key][0]
+    def _stored(self, key: str) -> Recording | None:
+        if key in self._recordings and self._holds(self._recordings[key][1]):
+            return self._recordings[key][0]
+        for cache in filter(None, (self._cache, self._run_cache)):
+            if entry := cache.get(key, self._holds):
+                self._recordings[key] = msgspec.convert(entry[0], Recording), entry[1]
+                return self._recordings[key][0]
+        return None
 
-    def _store(self, key: str, answer: Answer) -> Result:
+    def _holds(self, dependencies: Dependencies) -> bool:
+        return self._states(dependencies) == dependencies
+
+    def _store(self, key: str, answer: Answer) -> Recording:
+        dependencies = self._as_seen_next(answer)
+        cached = dataclasses.replace(answer.recording, cached=True)
+        self._recordings[key] = cached, dependencies
+        if self._run_cache:
+            self._run_cache.put(key, cached, dependencies)
+        if answer.keyed and not cached.transient and is_conclusive(cached):
+            self._cache.put(key, cached, dependencies)
+        return answer.recording
+
+    def _worker_for(self, question: Question) -> Worker:
+        if _uses_card(question):
+            return self._card_worker
+        if isinstance(question, Request) and question.engine == VIRTUAL:
+            return self._virtual_workers.on(question.subject.device, question.cards)
+        return self._host_worker
+
+    # ``BodyProber`` replaces these, and ``ask``.
+
+    def _subject(self, workload: Workload, target: Target) -> Step | protocol.CollectedTest:
+        return step_for(workload, plain_device(target.device), target.capacity_bytes)
+
+    def _scope(self, question: Question) -> str | None:
+        """Return what an answer depends on besides its question, for the cache key."""
+        return str(Path.cwd()) if protocol.step_of(question).workload.has_user_code else None
+
+    def _states(self, names: Iterable[str]) -> Dependencies:
+        return {name: state_of(name) for name in names}
+
+    def _as_seen_next(self, answer: Answer) -> Dependencies:
+        """Return an answer's dependencies, as ``_states`` will give them while they hold."""
         # The worker's environment has variables of fitcheck's own, so this process's counts.
         variables = [name for name in answer.dependencies if name.startswith(VARIABLE)]
         if not answer.keyed:  # it holds for the running test alone
             variables.append(CURRENT_TEST)
-        dependencies = answer.dependencies | {name: state_of(name) for name in variables}
-        cached = dataclasses.replace(answer.result, cached=True)
-        self._results[key] = cached, dependencies
-        if self._run_cache:
-            self._run_cache.put(key, cached, dependencies)
-        if answer.keyed and not cached.transient:
-            self._cache.put(key, cached, dependencies)
-        return answer.result
+        return {**answer.dependencies, **self._states(variables)}
 
-    def _ask(self, question: Question, conditions: Conditions, tick: Callable[[], None]) -> Answer:
-        try:
-            worker = self._worker_for(question)
-            imports = protocol.ImportLibraries(question.subject.workload)
-            worker.ask(imports, protocol.Imported, timeout=_START_SECONDS, tick=tick)
-            ram = free_ram_for_worker()
-            # Cards share a trace within one test only, since a test may change what it read.
-            scope = f"{self._session} {state_of(CURRENT_TEST)}"
-            request = protocol.Ask(question, conditions, ram, scope)
-            return worker.ask(request, Answer, timeout=self._timeout, ram_limit=ram, tick=tick)
-        except Undecidable as error:
-            return Answer(protocol.unanswered(question, str(error)))
-
-    def _worker_for(self, question: Question) -> Worker:
-        if isinstance(question, protocol.RunVirtually):
-            return self._virtual_workers.on(question.subject.device, question.cards)
-        return self._card_worker if _uses_card(question) else self._host_worker
+    def _name(self, workload: Workload) -> str:
+        return str(workload.describe()["model"])
 
 
-def _subject(workload: Workload, target: Target) -> Subject:
-    settings, device = changed_settings(), target.device
+def plain_device(device: Device) -> Device:
+    """Return a device without its free memory, index and UUID, which change no result."""
+    return dataclasses.replace(device, free_bytes=None, index=None, uuid=None)
+
+
+def step_for(workload: Workload, device: Device, capacity: int | None) -> Step:
+    """Return a workload as a worker takes it, with this process's settings of torch."""
+    settings = changed_settings()
     if training(workload):  # a test that trains turns gradients on again
         settings.pop("gradients", None)
-    device = dataclasses.replace(device, free_bytes=None, index=None, uuid=None)
-    return Subject(encode_workload(workload), device, target.capacity_bytes, settings)
+    return Step(device, capacity, encode_workload(workload), settings)
+
+
+def _runs_again(workload: Workload) -> bool:
+    return workload.mode != "generate" or workload.new_tokens <= _MOST_TOKENS_RUN_AGAIN
 
 
 def _uses_card(question: Question) -> bool:
-    return isinstance(question, protocol.Measure) and question.subject.device.kind != "cpu"
+    return (
+        isinstance(question, Request) and question.local and question.subject.device.kind != "cpu"
+    )

@@ -11,6 +11,8 @@ from typing import Any
 from .backends import BACKENDS
 
 VIRTUAL_GPU_VARIABLE = "FITCHECK_VIRTUAL_GPU"
+BODY_VARIABLE = "FITCHECK_BODY"
+"""Set in a process in which a body is dry-run, and in those that the body starts."""
 
 
 def on_virtual_cards() -> bool:

@@ -118,6 +118,11 @@ def take_waits(folder: Path) -> tuple[str, ...]:
     return tuple(sorted(waits))
 
 
+def listed_lines(places: Sequence[str]) -> str:
+    """Return the first few ``/whole/path.py:12`` as ``folder/file.py:12``, for people."""
+    return listed(tuple("/".join(Path(place).parts[-2:]) for place in places))
+
+
 def listed(names: tuple[str, ...]) -> str:
     """Return the first few names, and how many more there are."""
     more = len(names) - _MAX_NAMED

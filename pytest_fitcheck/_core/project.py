@@ -21,12 +21,24 @@ _NOT_PROJECT = (
 )
 
 
-@functools.lru_cache(maxsize=8192)
+_test_files: set[str] = set()
+
+
+def add_test_file(path: Path) -> None:
+    """Count a file as the user's wherever it is, since a suite may be an installed package."""
+    _test_files.add(str(path))
+
+
 def is_project_file(path: str) -> bool:
-    """Return whether a path is outside Python, the installed packages and fitcheck.
+    """Return whether a path is a test file, or outside Python, installed packages and fitcheck.
 
     Editable installs count as the project, because their code changes while their version stays.
     """
+    return path in _test_files or _is_not_installed(path)
+
+
+@functools.lru_cache(maxsize=8192)
+def _is_not_installed(path: str) -> bool:
     absolute = os.path.isabs(path)  # noqa: PTH117
     return absolute and not path.startswith(_NOT_PROJECT) and not _INSTALLED.search(path)
 
@@ -34,7 +46,9 @@ def is_project_file(path: str) -> bool:
 def is_users_module(namespace: Mapping[str, object]) -> bool:
     """Return whether these globals belong to a module of the user's project.
 
-    Modules of ``LIBRARIES`` never do, even in an editable install.
+    Modules of ``LIBRARIES`` do only if they are test files, even in an editable install.
     """
     file, package = namespace.get("__file__"), str(namespace.get("__name__")).partition(".")[0]
-    return isinstance(file, str) and is_project_file(file) and package not in LIBRARIES
+    if not isinstance(file, str):
+        return False
+    return file in _test_files or (_is_not_installed(file) and package not in LIBRARIES)

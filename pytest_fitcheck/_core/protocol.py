@@ -1,4 +1,7 @@
-"""The requests that the worker answers, and its replies. Each is a line of JSON, never a pickle."""
+"""What a parent asks of its children, and their replies. Each is a line of JSON, never a pickle.
+
+A worker dry-runs marked steps, and a child pytest dry-runs bodies. Both speak this protocol.
+"""
 
 from __future__ import annotations
 
@@ -7,52 +10,67 @@ from typing import TypeVar
 
 import msgspec
 
-from .device import Accelerators, Device, on_virtual_cards
-from .result import DEVICE, META, VIRTUAL, Outcome, Result, source_of
+from .device import Accelerators, Device, Target
+from .recording import Ending, Recording
+from .result import META
 from .user_code.encoding import EncodedWorkload
 
 
-class Inspect(msgspec.Struct, tag=True, frozen=True):
-    """Run a kernel on each accelerator, to learn which work."""
-
-
-class ImportLibraries(msgspec.Struct, tag=True, frozen=True):
-    """Import what a workload needs, so that the time does not count against a dry run's limit."""
-
-    workload: EncodedWorkload
-
-
-class Subject(msgspec.Struct, frozen=True):
+class _Subject(msgspec.Struct, tag=True, frozen=True):
     """What a question is about. All of it goes into the cache key."""
 
-    workload: EncodedWorkload
     device: Device
     """Without its free memory, index and UUID, which change no result."""
     capacity: int | None
+
+
+class Step(_Subject, frozen=True):
+    """The step that a mark describes."""
+
+    workload: EncodedWorkload
     torch_settings: dict[str, bool | str]
 
 
+class CollectedTest(_Subject, frozen=True):
+    """A test that a child pytest has collected. Only that child knows its functions."""
+
+    nodeid: str
+    changes: dict[str, object]
+    """The fields that differ from those of its marks."""
+
+
 class _Question(msgspec.Struct, tag=True, frozen=True):
-    subject: Subject
+    subject: Step | CollectedTest
 
 
-class Simulate(_Question, frozen=True):
-    """Dry-run on meta tensors."""
+class Pass(msgspec.Struct, frozen=True):
+    """How to go through a step or a body once. The judge chooses each."""
 
-    defers: bool
-    """Stop where a card would run different code, since a better engine can take it."""
+    generous: bool = True
+    """Which of two guesses answers a read of a value that is not real."""
+    lift_limit_after: int | None = None
+    """Refuse only so many allocations, and none after those, to learn the whole need."""
+    fresh: bool = False
+    """Use a process in which no other test has run."""
+
+
+class Request(_Question, frozen=True):
+    """Dry-run a step or a body once."""
+
+    engine: str
+    how: Pass = Pass()
+    runs_body: bool = False
+    local: bool = False
+    """Use the device at hand. Under ``run``, that is a virtual card."""
+    cards: int = 1
+    learns_need: bool = True
+    """After an overflow on a virtual card, another pass is worth its time."""
+    keeps_fixtures: bool = True
+    """For a body: its wide fixtures may live on, since no real test runs next."""
+    defers: bool = False
+    """On ``meta``: stop where a card would run different code, since a better engine can go on."""
     skewed: bool = False
-    """Under expert parallelism, send as many tokens to one rank as can go there."""
-
-
-class RunVirtually(_Question, frozen=True):
-    """Dry-run on virtual cards."""
-
-    cards: int
-
-
-class Measure(_Question, frozen=True):
-    """Dry-run on the device itself."""
+    """On ``meta``, under expert parallelism: send as many tokens to one rank as can go there."""
 
 
 class ProfileModel(_Question, frozen=True):
@@ -73,9 +91,7 @@ class DatasetLength(_Question, frozen=True):
     """Work out the number of tokens that ``seq_len="p95"`` or ``"max"`` stands for."""
 
 
-Question = (
-    Simulate | RunVirtually | Measure | ProfileModel | CheckSafety | PredictBatch | DatasetLength
-)
+Question = Request | ProfileModel | CheckSafety | PredictBatch | DatasetLength
 
 
 class Conditions(msgspec.Struct, frozen=True):
@@ -89,25 +105,28 @@ class Conditions(msgspec.Struct, frozen=True):
 
 
 class Ask(msgspec.Struct, tag=True, frozen=True):
-    """Answer a question about a workload."""
+    """Answer a question."""
 
     question: Question
     conditions: Conditions
     free_ram: int
-    trace_scope: str
+    trace_scope: str = ""
     """Questions with the same scope may share one trace among cards."""
 
 
-Request = Inspect | ImportLibraries | Ask
+class Answer(msgspec.Struct, tag=True, frozen=True):
+    """The reply to ``Ask``."""
+
+    recording: Recording
+    dependencies: dict[str, str | None] = {}
+    keyed: bool = True
+    """``dependencies`` has all that the dry run read, so the recording may be stored."""
+    spent: bool = False
+    """The dry run left something that would change the next, so the child has to be replaced."""
 
 
-class Envelope(msgspec.Struct, frozen=True):
-    """A request, with the environment, folder and import path that the asking process has."""
-
-    request: Request
-    environ: dict[str, str]
-    folder: str
-    import_path: list[str]
+class Inspect(msgspec.Struct, tag=True, frozen=True):
+    """To a worker: run a kernel on each accelerator, to learn which work."""
 
 
 class Inspected(msgspec.Struct, tag=True, frozen=True):
@@ -116,22 +135,85 @@ class Inspected(msgspec.Struct, tag=True, frozen=True):
     accelerators: Accelerators
 
 
+class ImportLibraries(msgspec.Struct, tag=True, frozen=True):
+    """To a worker: import what a workload needs, so that this is not part of a dry run's time."""
+
+    workload: EncodedWorkload
+
+
 class Imported(msgspec.Struct, tag=True, frozen=True):
     """The reply to ``ImportLibraries``."""
 
 
-class Answer(msgspec.Struct, tag=True, frozen=True):
-    """The reply to ``Ask``."""
+class Collect(msgspec.Struct, tag=True, frozen=True):
+    """To a child pytest, first: collect with these ``arguments``, on the cards of ``target``."""
 
-    result: Result
-    dependencies: dict[str, str | None] = {}
-    keyed: bool = True
-    """``dependencies`` has all that the dry run read, so the result may be stored."""
-    spent: bool = False
-    """The dry run left something that would change the next, so the worker has to be replaced."""
+    arguments: list[str]
+    target: Target
 
 
-_Message = TypeVar("_Message", bound=msgspec.Struct)
+class Marks(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a collected test's marks say. The parent of a plan of bodies imports no test."""
+
+    fields: dict[str, object] = {}
+    """Those that are not at their defaults, as ``Workload.describe`` gives them."""
+    code: list[str] = []
+    """The fields that hold a function or a config, of which ``fields`` has only the name."""
+    bindings: dict[str, str] = {}
+    notes: list[str] = []
+    mistake: str | None = None
+    takes_fit: bool = False
+    reachable: list[str] = []
+    """The fields whose healed value the test would see."""
+    expects_failure: bool = False
+    variant: str = ""
+
+
+class Problem(msgspec.Struct, frozen=True):
+    """A file or a class that was skipped, or that failed, as it was collected."""
+
+    nodeid: str
+    skipped: bool
+    text: str
+
+
+class Collected(msgspec.Struct, tag=True, frozen=True):
+    """The reply to ``Collect``."""
+
+    locations: dict[str, tuple[str, int | None, str]]
+    """The node id and the location of each selected test, in order."""
+    marks: dict[str, Marks]
+    problems: list[Problem]
+    dependencies: dict[str, str | None]
+    """All that collecting has read. It goes into the cache key of every test."""
+
+
+class ReadStates(msgspec.Struct, tag=True, frozen=True):
+    """To a child pytest: give the states of dependencies, as its tests would find them."""
+
+    names: list[str]
+
+
+class States(msgspec.Struct, tag=True, frozen=True):
+    """The reply to ``ReadStates``."""
+
+    dependencies: dict[str, str | None]
+
+
+Message = Ask | Inspect | ImportLibraries | Collect | ReadStates
+Reply = TypeVar("Reply", Answer, Inspected, Imported, Collected, States)
+
+
+class Envelope(msgspec.Struct, frozen=True):
+    """A message. A worker also takes on the environment, folder and import path of its parent."""
+
+    message: Message
+    environ: dict[str, str] = {}
+    folder: str = ""
+    import_path: list[str] = []
+
+
+_Struct = TypeVar("_Struct", bound=msgspec.Struct)
 
 
 def encode(message: msgspec.Struct) -> bytes:
@@ -143,26 +225,24 @@ def encode(message: msgspec.Struct) -> bytes:
     return json.dumps(msgspec.to_builtins(message)).encode()
 
 
-def decode(line: bytes, kind: type[_Message]) -> _Message:
+def decode(line: bytes, kind: type[_Struct]) -> _Struct:
     """Return the message that ``encode`` made this line from."""
     return msgspec.convert(json.loads(line), kind)
 
 
 def engine_of(question: Question) -> str:
-    """Return the engine that answers a question. On virtual cards, no run on a card is real."""
-    if isinstance(question, Measure):
-        on_card = question.subject.device.kind == "cuda"
-        return VIRTUAL if on_card and on_virtual_cards() else DEVICE
-    return VIRTUAL if isinstance(question, RunVirtually) else META
+    """Return the engine that answers a question."""
+    return question.engine if isinstance(question, Request) else META
 
 
-def unanswered(question: Question, message: str) -> Result:
-    """Return the result of a dry run that was lost for a cause that may pass."""
-    engine = engine_of(question)
-    return Result(
-        outcome=Outcome.UNKNOWN,
-        source=source_of(engine),
-        engine=engine,
-        message=message,
-        transient=True,
+def step_of(question: Question) -> Step:
+    """Return the subject of a question to a worker, which knows no collected test."""
+    assert isinstance(question.subject, Step)
+    return question.subject
+
+
+def lost(question: Question, message: str) -> Recording:
+    """Return the recording of a dry run that gave no answer, for a cause that may pass."""
+    return Recording(
+        ending=Ending.LOST, engine=engine_of(question), message=message, transient=True
     )

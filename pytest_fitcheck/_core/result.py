@@ -1,4 +1,4 @@
-"""What one dry run found."""
+"""What a dry run found, as the judge concludes it from the recordings of its passes."""
 
 from __future__ import annotations
 
@@ -31,8 +31,10 @@ META, VIRTUAL, DEVICE = "meta", "virtual", "device"
 """The engines that dry-run a workload."""
 
 
-def source_of(engine: str) -> str:
+def source_of(engine: str | None) -> str:
     """Return the source of an engine's figures: only the device's own are measured."""
+    if engine is None:
+        return DECLARED
     return MEASURED if engine == DEVICE else SIMULATED
 
 
@@ -90,11 +92,9 @@ class Memory:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
-    """The answer to one question about a workload, from a worker or from a stated figure."""
+class Found:
+    """The fields that a child's ``Recording`` hands on to the judge's ``Result``."""
 
-    outcome: Outcome
-    source: str
     engine: str | None = None
     message: str = ""
     memory: Memory | None = None
@@ -102,16 +102,12 @@ class Result:
     defaults: Mapping[str, object] = field(default_factory=dict)
     """The values that the model and the device gave to fields left as ``None``."""
     fix: Mapping[str, object] = field(default_factory=dict)
-    """For ``invalid`` and ``unsupported``: the change of fields that removes the cause."""
+    """For a mistake or a missing feature: the change of fields that removes the cause."""
     model: ModelProfile | None = None
     nonfinite: str | None = None
     """Where a real run that completed first gave values that are not finite."""
     transient: bool = False
     """It may come out otherwise next time, so it is not stored."""
-    deferred: bool = False
-    """For ``unknown``: ``meta`` stopped at code that it would trace otherwise than a card runs."""
-    undecided: bool = False
-    """For ``unknown``: it fits with some tensor values and not with others."""
     unsafe: Mapping[str, str] = field(default_factory=dict)
     """From a safety check: why changing each of these fields may change what is computed."""
     fused_by: str | None = None
@@ -119,3 +115,17 @@ class Result:
     could_use_sdpa: bool = False
     """The model ran eager attention, and supports sdpa."""
     cached: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Found):
+    """The answer to one question about a workload, from the judge or from a stated figure."""
+
+    outcome: Outcome
+    source: str
+    deferred: bool = False
+    """For ``unknown``: ``meta`` stopped at code that it would trace otherwise than a card runs."""
+    undecided: bool = False
+    """For ``unknown``: it fits with some tensor values and not with others."""
+    leaked_bytes: int = 0
+    """What a body left on the cards."""

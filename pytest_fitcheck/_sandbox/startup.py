@@ -11,6 +11,6 @@ from . import bytecode, downloads, hub_files
 def install() -> None:
     """Let this process download, and keep in fitcheck's cache what later dry runs can reuse."""
     if sandbox_settings.VARIABLE in os.environ:
-        sandbox_settings.settings()  # importing json later, from within an import, could go in a circle
+        sandbox_settings.settings()  # later, its import of json could go in a circle
         for module in (bytecode, downloads, hub_files):
             module.install()

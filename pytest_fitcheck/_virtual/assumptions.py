@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._ml.tracing.guesses import INDEX_OUTPUTS, chosen_indices
 from .._ml.tracing.operators import tensors_in
-from . import values
+from . import recorder, values
 from .runtime import ALL_FALSE, ALL_TRUE, ASSUMED, INEXACT
 
 _NEVER_TRUE = {"isnan", "isposinf", "isneginf"}
@@ -56,7 +56,7 @@ def _settle(operands: list[Tensor], output: Tensor, *, deciding: bool) -> None:
 
 
 def _assume_choice(name: str, args: Sequence[object], outputs: Sequence[Tensor]) -> None:
-    if choice := chosen_indices(name, args, outputs, generous=values.guesses.generous):
+    if choice := chosen_indices(name, args, outputs, generous=recorder.current.generous):
         values.on_host(choice[0]).copy_(choice[1])
         values.set_state(choice[0], ASSUMED)
 

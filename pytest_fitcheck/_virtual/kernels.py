@@ -317,7 +317,7 @@ class _Follower:
         if not self._info.reads_values:
             return result  # a choice of kernel, say
         if (expected is None or state == ASSUMED) and not thread.computing:
-            values.guesses.read()
+            values.guess()
         elif state == INEXACT and not thread.computing:
             values.note_uncertain_read()
         return result if expected is None else expected

@@ -3,53 +3,41 @@
 from __future__ import annotations
 
 import sys
-from collections import Counter
 
 import torch
 
 from .._core.errors import Undecidable
+from .._core.findings import listed_lines
 from .._ml import torch_compat as compat
-from .._ml.tracing.guesses import MAX_GUESSES, calling_line
-from . import hollow, runtime
+from .._ml.tracing.guesses import MAX_GUESSES, calling_frame, calling_line
+from . import hollow, recorder, runtime
 from .runtime import ALL_FALSE, ALL_TRUE, ASSUMED, INEXACT, REAL, UNKNOWN, UNWRITTEN
 
 _MAX_INTEGERS, MAX_FLOAT_BYTES = 1 << 20, 1 << 20
 _MAX_SPAN = 8 << 20
 # Thousands of small weights would fill the RAM, so past a budget only tiny ones keep values.
 _BUDGET, _TINY_BYTES = 256 << 20, 16 << 10
+_CHECKERS = ("unittest.case", "unittest.util", "_pytest._io.saferepr")
 _NOT_ASKING = ("pytest_fitcheck.", "torch._", "torch.utils.")
 
 
-class Guesses:
-    """What this process answers when a value that is not real is read."""
-
-    def __init__(self) -> None:
-        self.generous = True
-        self.reads = Counter[str]()
-        self.ends_loops = False
-        """Whether a line that reads too many is an error, as it is in a dry run."""
-        self.harmless: set[str] = set()
-        """The lines of a body's assertions."""
-
-    def is_harmless(self, place: str) -> bool:
-        """Return whether a line only checks what it reads, so that no guess steers the program."""
-        return place in self.harmless or place.startswith("unittest/")
-
-    def read(self, place: str | None = None) -> bool:
-        """Log the line that is reading a value which is not real, and return the guess for it."""
-        place = place or calling_line()
-        note_uncertain_read()
-        if self.harmless and self.is_harmless(place):
-            return True
-        runtime.report(b"assumed", place.encode(errors="replace"))
-        self.reads[place] += 1
-        if self.ends_loops and self.reads[place] > MAX_GUESSES:
-            raise Undecidable(f"the loop at {place} ends on values that are not known")
-        # A loop that waits for the other answer gets it in the end.
-        return self.generous != (self.reads[place] % (MAX_GUESSES + 1) == 0)
+def guess(place: str | None = None) -> bool:
+    """Log the line that is reading a value which is not real, and return the guess for it."""
+    state, place = recorder.current, place or calling_line()
+    note_uncertain_read()
+    if state.only_checks(place) or (state.on_line and _is_read_by_a_checker()):
+        return True
+    runtime.report(b"assumed", place.encode(errors="replace"))
+    state.reads[place] += 1
+    if state.ends_loops and state.reads[place] > MAX_GUESSES:
+        raise Undecidable(f"the loop at {listed_lines([place])} ends on values that are not known")
+    # A loop that waits for the other answer gets it in the end.
+    return state.generous != (state.reads[place] % (MAX_GUESSES + 1) == 0)
 
 
-guesses = Guesses()
+def _is_read_by_a_checker() -> bool:
+    """Return whether unittest is comparing a value, or pytest is showing it in a failure."""
+    return calling_frame().f_globals.get("__name__") in _CHECKERS
 
 
 def note_uncertain_read() -> None:
@@ -114,18 +102,18 @@ def demand(tensor: torch.Tensor) -> bool:
     Return the guess for its elements, which a tensor that is too large to fill stands for.
     """
     state = state_of(tensor)
-    guess = guesses.generous
+    answer = recorder.current.generous
     if state < ASSUMED and tensor.dtype == torch.bool and seeks_rare_values():
-        guess = False
+        answer = False
     elif state < INEXACT and not runtime.thread.computing:
-        guess = guesses.read()
+        answer = guess()
     elif state == INEXACT and not runtime.thread.computing:
         note_uncertain_read()
     if state in (ALL_FALSE, ALL_TRUE):
-        guess = state == ALL_TRUE
+        answer = state == ALL_TRUE
     if state < ASSUMED and is_small(tensor):
-        assume(tensor, int(guess))
-    return guess
+        assume(tensor, int(answer))
+    return answer
 
 
 def seeks_rare_values() -> bool:

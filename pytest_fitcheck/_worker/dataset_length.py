@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .._core.device import Device
 from .._core.errors import InvalidInput, Undecidable
-from .._core.result import DECLARED, Outcome, Result
+from .._core.recording import Ending, Recording
 from .._core.workload import Workload
 from .._ml.checkpoints.files import base_of
 from .._ml.datasets.api import profile_dataset
@@ -12,8 +12,8 @@ from .._ml.datasets.summary import DatasetProfile
 from .simulator import simulated
 
 
-def dataset_length(workload: Workload, device: Device) -> Result:
-    """Return a result whose ``defaults`` hold the length, cut to what the model takes."""
+def dataset_length(workload: Workload, device: Device) -> Recording:
+    """Return a recording whose ``defaults`` hold the length, cut to what the model takes."""
     limit, notes = None, []
     if workload.model is not None:
         survey = simulated.profile(workload.replace(seq_len=None, batch_size=1, lora=False), device)
@@ -25,18 +25,17 @@ def dataset_length(workload: Workload, device: Device) -> Result:
     try:
         found = _profile(workload)
     except Undecidable as error:  # an estimate must not decide what the Hub would have told
-        return Result(outcome=Outcome.UNKNOWN, source=DECLARED, message=str(error), transient=True)
+        return Recording(ending=Ending.RAISED, message=str(error), transient=True)
     except InvalidInput as error:
-        return Result(outcome=Outcome.INVALID, source=DECLARED, message=str(error))
+        return Recording(ending=Ending.MISTAKEN, message=str(error))
     length = max(found.p95_tokens if workload.seq_len == "p95" else found.max_tokens, 1)
     how = "estimated, with no tokenizer" if found.estimated else "by the model's tokenizer"
     how = "by its own token ids" if found.format == "tokenized" else how
     notes += [f"the dataset's {workload.seq_len} length is {length} tokens ({how})", *found.notes]
     if limit is not None and length > limit:
         notes.append(f"rows have to be truncated to the {limit} tokens that the model takes")
-    return Result(
-        outcome=Outcome.OK,
-        source=DECLARED,
+    return Recording(
+        ending=Ending.COMPLETED,
         defaults={"seq_len": min(length, limit or length)},
         notes=tuple(notes),
     )

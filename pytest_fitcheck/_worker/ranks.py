@@ -12,24 +12,25 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from .._core import protocol
 from .._core.backends import BACKENDS, module_of
 from .._core.files import write_atomically
-from .._core.protocol import Answer, Ask, decode, encode, unanswered
-from .._core.result import Outcome
+from .._core.protocol import Answer, Ask, decode, encode
+from .._core.recording import Ending
 
 
 def run_on_ranks(answer: Callable[[Ask], Answer], request: Ask) -> Answer:
     """Return the answer of the first rank that failed, or else of the one that needed most."""
 
     def lost(cause: str) -> Answer:
-        return Answer(unanswered(request.question, cause))
+        return Answer(protocol.lost(request.question, cause))
 
     if sys.platform == "win32":
         return lost("real ranks cannot be started on Windows; use --fitcheck-probe=simulate")
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    count = request.question.subject.workload.without_code().gpus or 1
+    count = protocol.step_of(request.question).workload.without_code().gpus or 1
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # ranks meet in files, and open no port
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     with tempfile.TemporaryDirectory() as folder:
@@ -58,11 +59,13 @@ def run_on_ranks(answer: Callable[[Ask], Answer], request: Ask) -> Answer:
             decode(file.read_bytes(), Answer) for file in sorted(Path(folder).glob("*.json"))
         ]
     for reply in replies:
-        if reply.result.outcome is not Outcome.OK:
+        if reply.recording.ending is not Ending.COMPLETED:
             return reply
     if len(replies) < count:
         return lost("a rank exited with no answer, and the others were ended")
-    return max(replies, key=lambda r: r.result.memory.required_bytes if r.result.memory else 0)
+    return max(
+        replies, key=lambda r: r.recording.memory.required_bytes if r.recording.memory else 0
+    )
 
 
 def _rank(answer: Callable[[Ask], Answer], request: Ask, count: int, folder: str) -> None:
@@ -77,10 +80,10 @@ def _rank(answer: Callable[[Ask], Answer], request: Ask, count: int, folder: str
     store = Path(folder, "ranks").as_uri()
     dist.init_process_group(backend, init_method=store, rank=rank, world_size=count)
     reply = answer(replace(request, conditions=replace(request.conditions, device=device)))
-    if message := reply.result.message:
-        result = dataclasses.replace(reply.result, message=f"on rank {rank}, {message}")
-        reply = replace(reply, result=result)
+    if message := reply.recording.message:
+        recording = dataclasses.replace(reply.recording, message=f"on rank {rank}, {message}")
+        reply = replace(reply, recording=recording)
     write_atomically(Path(folder, f"{time.time_ns()}-{rank}.json"), encode(reply), durable=False)
-    if reply.result.outcome is not Outcome.OK:
+    if reply.recording.ending is not Ending.COMPLETED:
         os._exit(1)  # the others wait in a collective, until the launcher sees this and ends them
     dist.destroy_process_group()

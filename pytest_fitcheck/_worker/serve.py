@@ -17,8 +17,9 @@ from .._core.allocator.runtime import with_collectives
 from .._core.channel import open_channel
 from .._core.errors import Undecidable, one_line
 from .._core.fields import BITSANDBYTES_OPTIMIZERS, QUANTIZED
-from .._core.protocol import Answer, Ask, Envelope, Imported, Inspected, engine_of, unanswered
-from .._core.result import DEVICE, META, VIRTUAL, Result
+from .._core.protocol import Answer, Ask, Envelope, Imported, Inspected, engine_of, lost, step_of
+from .._core.recording import Recording
+from .._core.result import DEVICE, META, VIRTUAL
 from .._core.units import MIB
 from .._core.user_code.sources import Sources
 from .._core.user_code.torch_settings import apply_settings, settings_kept
@@ -39,11 +40,12 @@ def main() -> None:
         os.environ.update(envelope.environ)
         sys.path[:] = envelope.import_path
         os.chdir(envelope.folder)
-        reply = _reply(envelope.request, sources)
+        reply = _reply(envelope.message, sources)
         send(protocol.encode(reply))
         # A simulation's garbage is all young, and the traces that it keeps are slow to walk.
-        simulated = isinstance(getattr(envelope.request, "question", None), protocol.Simulate)
-        if not isinstance(envelope.request, protocol.ImportLibraries):
+        question = getattr(envelope.message, "question", None)
+        simulated = isinstance(question, protocol.Request) and question.engine == META
+        if not isinstance(envelope.message, protocol.ImportLibraries):
             gc.collect(1 if simulated else 2)
 
 
@@ -58,7 +60,7 @@ def _allow_deep_stack() -> None:
                 resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, most))
 
 
-def _reply(request: protocol.Request, sources: Sources) -> Inspected | Imported | Answer:
+def _reply(request: protocol.Message, sources: Sources) -> Inspected | Imported | Answer:
     if isinstance(request, protocol.Inspect):
         from .._ml.devices import inspect_devices
 
@@ -66,7 +68,8 @@ def _reply(request: protocol.Request, sources: Sources) -> Inspected | Imported 
     if isinstance(request, protocol.ImportLibraries):
         _import_libraries(request.workload.without_code())
         return Imported()
-    on_ranks = has_ranks(request.question.subject.workload.without_code())
+    assert isinstance(request, Ask)
+    on_ranks = has_ranks(step_of(request.question).workload.without_code())
     if on_ranks and engine_of(request.question) == DEVICE:
         from .ranks import run_on_ranks
 
@@ -79,15 +82,15 @@ def _answer_on_rank(request: Ask) -> Answer:
 
 
 def _answer(request: Ask, sources: Sources) -> Answer:
-    """Import the user's functions, do the dry run, and list what its result depends on."""
+    """Import the user's functions, do the dry run, and list what its recording depends on."""
     from .._ml.checkpoints.files import watched_files
     from .._ml.datasets.files import watched_paths
     from .importing import imported
 
-    question, subject = request.question, request.question.subject
+    question, subject = request.question, step_of(request.question)
     user_code, keyed, spent = subject.workload.has_user_code, True, False
     cuda = subject.device.kind in ("cuda", "rocm") if engine_of(question) == META else None
-    local = isinstance(question, protocol.Measure)
+    local = isinstance(question, protocol.Request) and question.local
     try:
         with (
             sources.watching() if user_code else contextlib.nullcontext(),
@@ -95,20 +98,20 @@ def _answer(request: Ask, sources: Sources) -> Answer:
             imported(subject.workload, cuda=cuda, local=local) as code,
         ):
             apply_settings(settings | subject.torch_settings)
-            result = _dry_run(request, code.workload)
+            recording = _dry_run(request, code.workload)
         keyed, spent = not user_code or sources.can_key(code.reads), code.left_state
     except Undecidable as error:
-        result = unanswered(question, str(error))
+        recording = lost(question, str(error))
     except Exception as error:
-        result, spent = unanswered(question, f"fitcheck itself failed: {one_line(error)}"), True
+        recording, spent = lost(question, f"fitcheck itself failed: {one_line(error)}"), True
     plain = subject.workload.without_code()
     data = watched_files(plain.model, tokenizer=bool(plain.dataset))
     data += watched_paths(plain.dataset) if plain.dataset else []
-    if result.engine == VIRTUAL and not spent:
+    if recording.engine == VIRTUAL and not spent:
         from .virtual_run import is_spent
 
         spent = is_spent(request.conditions.device)
-    return Answer(result, sources.collect(user_code=user_code, data=data), keyed, spent)
+    return Answer(recording, sources.collect(user_code=user_code, data=data), keyed, spent)
 
 
 def _import_libraries(workload: Workload) -> None:
@@ -126,7 +129,7 @@ def _import_libraries(workload: Workload) -> None:
         gc.freeze()  # collections need not walk the libraries again
 
 
-def _dry_run(request: Ask, workload: Workload) -> Result:
+def _dry_run(request: Ask, workload: Workload) -> Recording:
     """Hand a question to the function that answers its kind."""
     from .dataset_length import dataset_length
     from .dryrun import real
@@ -134,22 +137,20 @@ def _dry_run(request: Ask, workload: Workload) -> Result:
     from .simulator import safety, simulated
 
     question, conditions = request.question, request.conditions
-    subject, device, capacity = question.subject, conditions.device, question.subject.capacity
+    subject, device, capacity = step_of(question), conditions.device, question.subject.capacity
     if has_ranks(workload):
         device = with_collectives(device)
     match question:
-        case protocol.Measure() | protocol.RunVirtually():
-            others = OtherUsers(conditions.others_bytes, conditions.own_bytes)
-            if engine_of(question) == DEVICE:
-                return real.measure(workload, device, capacity, request.free_ram, others)
-            from . import virtual_run as dry_run
-
-            return dry_run.simulate(workload, device, capacity, others)
-        case protocol.Simulate(defers=defers, skewed=skewed):
+        case protocol.Request() if question.engine == META:
             identity = repr([request.trace_scope, subject.workload, subject.torch_settings])
-            return simulated.simulate(
-                workload, device, capacity, identity, defers=defers, skewed=skewed
-            )
+            return simulated.record(workload, device, question, identity)
+        case protocol.Request():
+            others = OtherUsers(conditions.others_bytes, conditions.own_bytes)
+            if question.engine == DEVICE:
+                return real.measure(workload, device, capacity, request.free_ram, others)
+            from . import virtual_run
+
+            return virtual_run.record(workload, device, capacity, others, question.how)
         case protocol.PredictBatch(budget=budget):
             return simulated.predict_batch(workload, device, capacity or budget, budget)
         case protocol.CheckSafety():

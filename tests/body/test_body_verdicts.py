@@ -226,7 +226,7 @@ def test_a_skip_is_unsupported_with_its_reason(plan, name, why):
         "golden_values": "2 failed assertions were passed over",
         "catches_its_overflow": "caught that itself",
         "waits_for_a_value": "was ended after 256 rounds",
-        "selects_by_value": "the largest case is given",
+        "selects_by_value": "the figures are for the costlier guess",
     }.items(),
 )
 def test_each_assumption_is_noted(plan, name, words):

@@ -78,7 +78,7 @@ def test_a_rank_that_hangs_is_named(plan):
 
 def test_ranks_that_would_outgrow_the_ram_are_unknown(plan, monkeypatch):
     monkeypatch.setattr(
-        "pytest_fitcheck._control.launch.body_child.free_ram_for_worker", lambda: 2 * GIB
+        "pytest_fitcheck._control.launch.body_child.free_ram_for_child", lambda: 2 * GIB
     )
     case = plan('def test_it(): torchrun("0", ranks=12)').case
     assert case["verdict"] == "unknown"

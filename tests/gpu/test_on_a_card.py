@@ -113,10 +113,10 @@ def ones(workload, device): return {"input": torch.ones(2, 8).half()}
 card = devices.local_device("any")
 workload = Workload(net, inputs=ones, precision="fp16")
 result = real.measure(workload, card, card.total_bytes, 0, real.OtherUsers())
-print(result.outcome, result.engine, result.nonfinite)
+print(result.ending, result.engine, result.nonfinite)
 """
     printed = subprocess.check_output([sys.executable, "-c", source], text=True)
-    assert printed.startswith("ok device non-finite values first came from 1 in forward")
+    assert printed.startswith("completed device non-finite values first came from 1 in forward")
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from sandbox_support import python, serving
 from support import on_cards, virtual_gpu
 
 from pytest_fitcheck import InvalidInput
-from pytest_fitcheck._control.launch import launcher
+from pytest_fitcheck._control.launch import sandbox
 from pytest_fitcheck._control.launch.allowed import Allowed, parse_allowed
 
 pytestmark = virtual_gpu
@@ -146,5 +146,5 @@ def test_bytecode_is_kept_for_the_next_dry_run_but_not_beside_its_source(tmp_pat
 
 def test_the_supervisor_compiles_with_no_warning():
     flags = ["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Werror", "-o", os.devnull]
-    done = run(".", shutil.which("cc"), *flags, *launcher._NATIVE.rglob("*.c"))
+    done = run(".", shutil.which("cc"), *flags, *sandbox._NATIVE.rglob("*.c"))
     assert (done.returncode, done.stderr) == (0, "")

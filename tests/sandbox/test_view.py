@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from sandbox_support import python, sandboxed, state_of
 from support import virtual_gpu
 
-from pytest_fitcheck._control.launch import launcher
+from pytest_fitcheck._control.launch import sandbox
 from pytest_fitcheck._control.launch.guard import remove_folder
 
 pytestmark = virtual_gpu
@@ -182,7 +182,7 @@ def test_a_real_file_is_not_moved_into_the_view_and_lost(tmp_path):
 
 @pytest.mark.parametrize("opened", ["open('big', 'wb')", "tempfile.TemporaryFile()"])
 def test_the_scratch_space_is_bounded(root, monkeypatch, opened):
-    monkeypatch.setattr(launcher, "MAX_SCRATCH_BYTES", 2**24)
+    monkeypatch.setattr(sandbox, "MAX_SCRATCH_BYTES", 2**24)
     source = f"import tempfile, time\nf = {opened}\nf.write(bytes(2**25))\ntime.sleep(100)"
     done = sandboxed(root, sys.executable, "-c", source)
     assert done.returncode == 1
@@ -190,7 +190,7 @@ def test_the_scratch_space_is_bounded(root, monkeypatch, opened):
 
 
 def test_moving_a_large_file_copies_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(launcher, "MAX_SCRATCH_BYTES", 2**20)
+    monkeypatch.setattr(sandbox, "MAX_SCRATCH_BYTES", 2**20)
     (tmp_path / "large").write_bytes(b"x" * 2**24)
     done = sandboxed(tmp_path, "sh", "-c", "mv large moved && sleep 0.3 && tr -d x < moved | wc -c")
     assert (done.returncode, done.stdout) == (0, "0\n")

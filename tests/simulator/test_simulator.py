@@ -107,7 +107,7 @@ def test_cards_that_choose_the_same_kernels_share_a_trace(tiny, monkeypatch):
     traced, trace = [], simulated._trace
     monkeypatch.setattr(simulated, "_trace", lambda *a, **k: traced.append(a[1]) or trace(*a, **k))
     for card in ("a100-80gb", "l4", "t4", "v100-16gb"):
-        simulated.simulate(Workload(tiny, precision="fp16"), DEVICES[card], GIB, "one identity")
+        simulate(Workload(tiny, precision="fp16"), card, GIB, "one identity")
     assert traced == [DEVICES["a100-80gb"], DEVICES["t4"]]
 
 

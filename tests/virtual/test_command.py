@@ -1,11 +1,11 @@
 """``python -m pytest_fitcheck run``, and the runtime as any program sees it."""
 
-import contextlib
 import os
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pexpect
 import psutil
@@ -83,7 +83,7 @@ def test_it_honours_cuda_visible_devices(setting, cards):
 
 
 @pytest.mark.parametrize("alias", [name for name, card in DEVICES.items() if card.kind == "cuda"])
-def test_every_card_of_the_catalogue_holds_its_capacity_and_no_more(alias):
+def test_every_card_of_the_catalogue_holds_its_capacity_and_no_more(alias, tmp_path):
     card = DEVICES[alias]
     room = card.total_bytes - card.context_bytes
     source = f"""
@@ -91,10 +91,9 @@ major, minor = c_int(), c_int()
 cuda.cudaDeviceGetAttribute(byref(major), 75, 0), cuda.cudaDeviceGetAttribute(byref(minor), 76, 0)
 print((major.value, minor.value), allocate({room + 1}), allocate({room >> 21 << 21}))
 """
-    machine = VirtualMachine(card, 1)
+    machine = VirtualMachine(card, 1, tmp_path)
     environment = os.environ | machine.environment(os.environ)
     printed = subprocess.check_output([sys.executable, "-c", CUDA + source], env=environment)
-    machine.close()
     assert printed.decode() == f"{card.compute_capability} 2 0\n"
 
 
@@ -224,11 +223,11 @@ def test_a_mistake_is_named(arguments, status, message):
     assert message in done.stderr
 
 
-def test_a_card_that_shares_the_ram_gets_no_more_than_is_free():
+def test_a_card_that_shares_the_ram_gets_no_more_than_is_free(tmp_path):
     source = """
 import torch
 from pytest_fitcheck import Workload
-from pytest_fitcheck._worker.dryrun import real
+from support import measure
 from pytest_fitcheck._core.hardware import devices
 
 def layer(): return torch.nn.Linear(2, 2)
@@ -237,14 +236,15 @@ def step(model, batch, optimizer): torch.empty(SIZE << 30, dtype=torch.uint8, de
 card = devices.local_device("any")
 for SIZE in (1, 3, 30):
     workload = Workload(layer, step=step)
-    result = real.measure(workload, card, card.total_bytes, 2 << 30, real.OtherUsers())
+    result = measure(workload, card.total_bytes, 2 << 30, card)
     print(result.outcome, result.message)
 """
-    with contextlib.closing(VirtualMachine(DEVICES["l4"], 1, integrated=True)) as machine:
-        environment = os.environ | machine.environment(os.environ)
-        printed = subprocess.check_output(
-            [sys.executable, "-c", source], env=environment, text=True
-        )
+    machine = VirtualMachine(DEVICES["l4"], 1, tmp_path, integrated=True)
+    environment = os.environ | machine.environment(os.environ)
+    here = Path(__file__).parent.parent
+    printed = subprocess.check_output(
+        [sys.executable, "-c", source], cwd=here, env=environment, text=True
+    )
     shared = "unknown the card shares the system's RAM, of which only 2.0 GiB is free just now"
     assert printed.splitlines() == ["ok ", shared, "oom "]
 

@@ -15,11 +15,12 @@ from types import FrameType
 import psutil
 
 from ..._core.device import Target
-from ..._core.findings import describe_refusals, listed, read_findings, take_waits
+from ..._core.findings import describe_refusals, listed_lines, read_findings, take_waits
 from ..._core.units import format_size
 from .allowed import Allowed
 from .launcher import Launcher
 from .machine import VirtualMachine
+from .sandbox import changes
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
@@ -36,15 +37,19 @@ def run_command(command: Sequence[str], target: Target, allowed: Allowed) -> int
         # Orphans become this process's children, so that none can slip away.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         try:
-            status = _run(launcher.command(command), launcher.environment(os.environ))
+            status = _run(launcher, command)
         finally:
-            _end_children(spared=launcher.machine.scratch.guard.pid)
-        for line in [*_summary(launcher.machine, target), *_dropped(launcher.changes())]:
-            print(f"fitcheck: {line}", file=sys.stderr)
+            for orphan in psutil.Process().children():
+                if orphan.pid != launcher.scratch.guard.pid:
+                    launcher.scratch.end_with(orphan.pid)
+        assert launcher.machine is not None
+        lines = [*_summary(launcher.machine, target), *_dropped(changes(launcher.folder))]
+    for line in lines:
+        print(f"fitcheck: {line}", file=sys.stderr)
     return status
 
 
-def _run(command: Sequence[str], environment: dict[str, str]) -> int:
+def _run(launcher: Launcher, command: Sequence[str]) -> int:
     child: subprocess.Popen[bytes] | None = None
     early: list[int] = []
 
@@ -58,7 +63,7 @@ def _run(command: Sequence[str], environment: dict[str, str]) -> int:
     for number in (getattr(signal, name) for name in _PASSED_ON):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, pass_on)
-    started = child = subprocess.Popen(command, env=environment, close_fds=False)
+    started = child = launcher.start(command, os.environ)
     for number in early:
         started.send_signal(number)
     while (ended := os.waitpid(-1, 0))[0] != started.pid:
@@ -74,15 +79,6 @@ def _in_foreground() -> bool:
     return False
 
 
-def _end_children(spared: int) -> None:
-    """Kill what the command left running. A killed process's own children come up next."""
-    while children := [child for child in psutil.Process().children() if child.pid != spared]:
-        for child in children:
-            with contextlib.suppress(psutil.Error):
-                child.kill()
-                child.wait()
-
-
 def _summary(machine: VirtualMachine, target: Target) -> list[str]:
     card, findings = target.device, read_findings(machine.folder)
     lines = [
@@ -95,7 +91,7 @@ def _summary(machine: VirtualMachine, target: Target) -> list[str]:
     lines += [*findings.notes(), *findings.stuck]
     lines += [f"{wait} when it was ended" for wait in take_waits(machine.folder)]
     if findings.assumed:
-        lines.append(f"values that are not real were read at {listed(findings.assumed)}")
+        lines.append(f"values that are not real were read at {listed_lines(findings.assumed)}")
     if findings.timed:
         lines.append("times taken on a virtual card are not real")
     if refusals := (*findings.refused, *findings.aside):
@@ -103,12 +99,12 @@ def _summary(machine: VirtualMachine, target: Target) -> list[str]:
     return [*lines, "nothing ran on a real GPU, so this does not show that the command works"]
 
 
-def _dropped(changes: list[Path]) -> list[str]:
+def _dropped(changed_paths: list[Path]) -> list[str]:
     """Return a short list of what the command wrote, with the current folder's paths first."""
-    here, changed = Path.cwd(), set(changes)
+    here, changed = Path.cwd(), set(changed_paths)
     paths = [
         path.relative_to(here) if path.is_relative_to(here) else path
-        for path in changes
+        for path in changed_paths
         if path.parent not in changed and "__pycache__" not in path.parts
     ]
     names = [str(path) for path in sorted(paths, key=Path.is_absolute)]

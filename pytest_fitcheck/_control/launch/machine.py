@@ -13,26 +13,24 @@ from ..._core.device import VIRTUAL_GPU_VARIABLE, Device
 from ..._core.errors import Unsupported
 from ..._core.hardware.chips import chip_of
 from .build import LIBRARY, built_folder
-from .scratch import ScratchFolder
 
 MAX_CARDS = 1024
 
 
 class VirtualMachine:
-    """Processes that get its ``environment`` see ``count`` such cards, and share them.
+    """Processes that get its ``environment`` share ``count`` such cards, through ``folder``.
 
     Raises ``Unsupported`` with the cause and the cure if the virtual GPU cannot start.
     """
 
-    def __init__(self, card: Device, count: int, *, integrated: bool = False) -> None:
+    def __init__(self, card: Device, count: int, folder: Path, *, integrated: bool = False) -> None:
         if card.compute_capability is None:
             raise Unsupported(f"{card.short_name} is not an NVIDIA card; name one that is")
         if count > MAX_CARDS:
             raise Unsupported(f"one machine has at most {MAX_CARDS:,} cards; name fewer")
         self.library_folder = built_folder()
         self._count = count
-        self.scratch = ScratchFolder()
-        self.folder = self.scratch.path
+        self.folder = folder
         (major, minor), chip = card.compute_capability, chip_of(card)
         description = DESCRIPTION.pack(
             card.name.encode()[:95],
@@ -74,7 +72,3 @@ class VirtualMachine:
     def peaks(self) -> tuple[int, ...]:
         """Return the most that each card has held, over all processes and with their contexts."""
         return tuple(peak.total for peak in read_peaks(self.folder, self._count))
-
-    def close(self) -> None:
-        """Kill the processes that are still on the cards, and remove what they have left."""
-        self.scratch.close()

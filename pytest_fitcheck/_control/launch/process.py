@@ -21,52 +21,48 @@ import psutil
 
 from ..._core.channel import PREFIX
 from ..._core.errors import Undecidable
-from ..._core.units import format_size
+from ..._core.hardware import host
+from ..._core.protocol import Envelope, Reply, decode, encode
+from ..._core.units import MIB, format_size
+from .launcher import Launcher
 
 _LOG = logging.getLogger("pytest_fitcheck")
 _POLL_SECONDS = 0.1
 _LIST_SECONDS = 1.0  # finding a process's children reads all of /proc
 _BOOTSTRAP = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {} import main; main()"
-# Its input closes when this process dies, however it dies. Unlike a thread of the worker,
-# it cannot be held up by a kernel that never returns.
-_GUARD = "import os, sys; sys.stdin.read(); getattr(os, 'killpg', os.kill)(int(sys.argv[1]), 9)"
+_RAM_MARGIN = 256 * MIB
+
+
+def free_ram_for_child() -> int:
+    """Return the bytes by which a child may grow now, which leaves the machine a margin."""
+    return max(host.ram()[1] - _RAM_MARGIN, _RAM_MARGIN)
 
 
 class Process:
     """Runs the ``main`` function of a module, which calls ``open_channel``.
 
-    ``wrap`` gets the command line, and returns the one to start.
+    The process takes the launcher over, and closes it.
     """
 
     def __init__(
         self,
         module: str,
+        launcher: Launcher,
         environ: Mapping[str, str],
         import_path: Sequence[object],
         folder: Path | None = None,
-        wrap: Callable[[list[str]], list[str]] = list,
     ) -> None:
+        self.launcher = launcher
         paths = json.dumps([*map(str, import_path)])
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (kill closes it)
-        self._process = subprocess.Popen(
-            wrap([sys.executable, "-c", _BOOTSTRAP.format(module), paths]),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=environ,
-            cwd=folder,
-            start_new_session=True,
-        )
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(launcher.close)
+            self._log = on_error.enter_context(tempfile.TemporaryFile())
+            command = [sys.executable, "-c", _BOOTSTRAP.format(module), paths]
+            self._process = launcher.start(command, environ, folder, log=self._log)
+            on_error.pop_all()
         self.pid = self._process.pid
         self._family: list[psutil.Process] = []
         self._listed_at = -_LIST_SECONDS
-        self._guard = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _GUARD, str(self.pid)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
         self._replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         threading.Thread(target=self._read, args=[self._process.stdout], daemon=True).start()
         _LOG.debug("worker %d started", self.pid)
@@ -74,25 +70,31 @@ class Process:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def send(self, line: bytes) -> None:
-        """Send one request. If the process has died, ``receive`` reports that."""
-        assert self._process.stdin is not None
-        with contextlib.suppress(OSError):
-            self._process.stdin.write(line + b"\n")
-            self._process.stdin.flush()
-
-    def receive(self, timeout: float, ram: int | None, tick: Callable[[], None]) -> bytes:
-        """Return the next reply, and call ``tick`` while waiting for it.
+    def exchange(
+        self,
+        envelope: Envelope,
+        reply: type[Reply],
+        timeout: float,
+        ram: int | None,
+        tick: Callable[[], None],
+    ) -> Reply:
+        """Send a message and return its reply. Call ``tick`` while waiting for it.
 
         Raise ``Undecidable`` if the process dies, hangs, or grows by more than ``ram`` bytes.
         """
+        asked = getattr(envelope.message, "question", envelope.message)
+        _LOG.debug("worker %d is asked: %s", self.pid, type(asked).__name__)
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError):  # it has died, which is reported below
+            self._process.stdin.write(encode(envelope) + b"\n")
+            self._process.stdin.flush()
         deadline, start = time.monotonic() + timeout, self._resident()
         while True:
             with contextlib.suppress(queue.Empty):
                 line = self._replies.get(timeout=_POLL_SECONDS)
                 if line is None:
                     raise self._crash_error()
-                return line
+                return decode(line, reply)
             tick()
             if not self.is_alive() and self._replies.empty():
                 raise self._crash_error()
@@ -112,25 +114,13 @@ class Process:
             self._process.stdin.close()
             self._process.wait(timeout)
 
-    def kill(self) -> None:
-        """End the process and its children, and wait until they are gone."""
+    def close(self) -> None:
+        """End the process and all that it started, and wait until they are gone."""
         _LOG.debug("worker %d is ended", self.pid)
-        children = []
-        with contextlib.suppress(psutil.Error):
-            if self.is_alive():
-                children = psutil.Process(self.pid).children(recursive=True)
-        if sys.platform != "win32":
-            with contextlib.suppress(OSError):
-                os.killpg(self.pid, signal.SIGKILL)
-        for child in children:
-            with contextlib.suppress(psutil.Error):
-                child.kill()
-        for process in (self._process, self._guard):
-            process.kill()
-            process.wait()
-            with contextlib.suppress(OSError):
-                assert process.stdin is not None
-                process.stdin.close()
+        self.launcher.close()
+        self._process.kill()  # in case its guard has been killed
+        self._process.wait()
+        self.finish(0)
         self._log.close()
 
     def _read(self, stream: IO[bytes]) -> None:

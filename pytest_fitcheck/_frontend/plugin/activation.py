@@ -54,7 +54,7 @@ def activate(config: pytest.Config) -> None:
     if options.probe == "virtual" or settings.body:
         _require_virtual_gpu(settings, machine)
     if settings.body and not config.option.collectonly:
-        from ..._control.launch.launcher import why_no_sandbox
+        from ..._control.launch.sandbox import why_no_sandbox
 
         if cause := why_no_sandbox(settings.allowed, "--fitcheck-allow"):
             raise pytest.UsageError(f"--fitcheck-body: {cause}")

@@ -14,15 +14,16 @@ from ..._control.decide.permissions import Permissions
 from ..._core.decision import SKIPS, Decision, Verdict
 from ..._core.device import Device, Target
 from ..._core.errors import InvalidInput
-from ..._core.fields import HEALABLE
 from ..._core.hardware.machine import Machine
+from ..._core.protocol import Marks
 from ..._core.records import DecisionRecord
 from ..._core.result import DECLARED
 from ..._core.workload import Workload, open_sizes
 from ..ci.fleet import BEST_FIRST
+from .collected_marks import limits_on_healing
 from .late_patches import changed_by_setup
 from .marked_bodies import MarkedBodies
-from .marker import ParsedMarks, read_marks, wide_fields
+from .marker import ParsedMarks, read_marks
 from .settings import Settings
 
 _WORST_FIRST = (Verdict.INVALID, *SKIPS, Verdict.HEALED, Verdict.UNKNOWN, Verdict.FITS)
@@ -69,16 +70,21 @@ def decide_item(
         return ItemDecision(ParsedMarks(Workload(), {}), cases, cases[0])
     if marks is None:
         return None
-    workload, permissions = marks.workload, permissions_of(item, marks, settings.heal)
-
+    workload = marks.workload
+    permissions = permissions_of(workload, limits_on_healing(item, marks), settings.heal)
     doubt = None if workload.body else changed_by_setup(item, workload)
 
     def decide(asked: Workload, target: Target, max_batch: int = MAX_BATCH) -> Decision:
-        recorded = recorded_need(item, settings, machine, checker.target_for(asked, target))
-        if asked.body:
-            return bodies.decide(item.nodeid, workload, asked, target, recorded)
+        recorded = recorded_need(item.nodeid, settings, machine, checker.target_for(asked, target))
+        body = bodies.probe(item.nodeid, workload, target) if asked.body else None
         return checker.decide(
-            asked, target, permissions, max_batch=max_batch, recorded=recorded, doubt=doubt
+            asked,
+            target,
+            permissions,
+            max_batch=max_batch,
+            recorded=recorded,
+            doubt=doubt,
+            body=body,
         )
 
     cases = [decide(workload, target) for target in targets]
@@ -108,35 +114,23 @@ def _severity(case: Decision) -> tuple[int, int]:
     return _WORST_FIRST.index(case.verdict), case.capacity_bytes or 0
 
 
-def permissions_of(item: pytest.Item, marks: ParsedMarks, default: str) -> Permissions:
+def permissions_of(workload: Workload, marks: Marks, default: str) -> Permissions:
     """Return what healing may change: what the mark allows, of what can reach the test."""
-    heal = marks.workload.heal
-    takes_fit = "fit" in getattr(item, "fixturenames", ())
-    reachable = set(HEALABLE if takes_fit else marks.bindings) - wide_fields(item, marks)
-    if "grad_accum" in wide_fields(item, marks):
-        reachable.discard("batch_size")
-    blocked = ""
+    heal, blocked = workload.heal, ""
     if default == "off":
         blocked = "healing is off"
-    elif item.get_closest_marker("xfail") or _expects_failure(item):
+    elif marks.expects_failure:
         blocked = "an xfail test is never healed"
     if heal is None:
         heal = True if default == "all" else "safe"
-    return Permissions(heal, takes_fit, frozenset(reachable), blocked)
+    return Permissions(heal, marks.takes_fit, frozenset(marks.reachable), blocked)
 
 
-def _expects_failure(item: pytest.Item) -> bool:
-    owners = (getattr(item, "cls", None), getattr(item, "obj", None))
-    return any(getattr(owner, "__unittest_expecting_failure__", False) for owner in owners)
-
-
-def recorded_need(
-    item: pytest.Item, settings: Settings, machine: Machine, target: Target
-) -> int | None:
+def recorded_need(nodeid: str, settings: Settings, machine: Machine, target: Target) -> int | None:
     """Return the lock file's need, except while recording: an old figure must not skip a test."""
     if settings.record and not settings.plan:
         return None
-    return settings.recorded.need(item.nodeid, machine.kind_of(target.device), target.device)
+    return settings.recorded.need(nodeid, machine.kind_of(target.device), target.device)
 
 
 def undecided_case(

@@ -12,7 +12,15 @@ from pathlib import Path
 import pytest
 
 from ..._core.errors import InvalidInput, unknown_name
-from ..._core.fields import FLOATS, MIXED, PARSERS, TORCH_DTYPES, is_torch_dtype, precision_name
+from ..._core.fields import (
+    FLOATS,
+    HEALABLE,
+    MIXED,
+    PARSERS,
+    TORCH_DTYPES,
+    is_torch_dtype,
+    precision_name,
+)
 from ..._core.workload import DEFAULTS, Workload, arithmetic, from_fields
 
 _USUAL_NAMES = {
@@ -80,6 +88,26 @@ def wide_fields(item: pytest.Item, marks: ParsedMarks) -> set[str]:
     scopes = getattr(getattr(item, "callspec", None), "_arg2scope", {})
     wide = {name for name, scope in scopes.items() if scope.value != "function"}
     return {field for field, name in marks.bindings.items() if name in wide}
+
+
+def takes_fit(item: pytest.Item) -> bool:
+    """Return whether a test takes the ``fit`` fixture."""
+    return "fit" in getattr(item, "fixturenames", ())
+
+
+def reachable_fields(item: pytest.Item, marks: ParsedMarks) -> frozenset[str]:
+    """Return the fields whose healed value a test would see, through its arguments or ``fit``."""
+    wide = wide_fields(item, marks)
+    if "grad_accum" in wide:
+        wide.add("batch_size")
+    return frozenset(HEALABLE if takes_fit(item) else marks.bindings) - wide
+
+
+def expects_failure(item: pytest.Item) -> bool:
+    """Return whether a test is marked ``xfail``, or with unittest's ``expectedFailure``."""
+    owners = (getattr(item, "cls", None), getattr(item, "obj", None))
+    by_unittest = any(getattr(owner, "__unittest_expecting_failure__", False) for owner in owners)
+    return by_unittest or item.get_closest_marker("xfail") is not None
 
 
 def variant(item: pytest.Item, marks: ParsedMarks) -> str:

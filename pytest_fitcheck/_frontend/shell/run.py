@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> int:
     from ..._control.launch.allowed import parse_allowed
     from ..._control.launch.build import built_folder
     from ..._control.launch.command import run_command
-    from ..._control.launch.launcher import why_no_sandbox
+    from ..._control.launch.sandbox import why_no_sandbox
     from ..plugin.ini_cards import cards_in_ini_file
     from ..plugin.reading import name_list
 

@@ -1,21 +1,19 @@
 """What both simulators assume when a program reads a tensor value that was never computed.
 
-Each runs the program twice. The "generous" run assumes true, one and evenly spread indices. The
-other assumes false, zero and the same few indices everywhere.
+The judge has each run the program twice. The "generous" run assumes true, one and evenly
+spread indices. The other assumes false, zero and the same few indices everywhere.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import FrameType
 
 import torch
 
 from ..._core.project import PACKAGE
-from ..._core.result import Outcome, Result, origin
-from ..._core.units import format_size
 
 MAX_GUESSES = 5000
 """A line that reads more unknown values than this is treated as an endless loop."""
@@ -62,25 +60,15 @@ def chosen_indices(
     return indices, chosen.reshape(indices.shape)
 
 
-def calling_line() -> str:
-    """Return the innermost line outside torch and fitcheck, as ``folder/file.py:12``."""
+def calling_frame() -> FrameType:
+    """Return the innermost frame outside torch and fitcheck."""
     frame = sys._getframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_INFRASTRUCTURE):
         frame = frame.f_back
-    return f"{'/'.join(Path(frame.f_code.co_filename).parts[-2:])}:{frame.f_lineno}"
+    return frame
 
 
-def assumption_note(places: str) -> str:
-    """Return the note that tells the user at which lines values were guessed."""
-    return f"tensor values were assumed at {places}; the figures are for the costlier guess"
-
-
-def undecided(costlier: Result, places: str) -> Result:
-    """Return ``unknown`` for a workload that runs out of memory with only some of the guesses."""
-    assert costlier.memory is not None
-    need, source = costlier.memory.required_bytes, origin(costlier.source, costlier.engine)
-    message = (
-        f"whether it fits depends on tensor values at {places}; "
-        f"with some it needs {format_size(need)} ({source})"
-    )
-    return dataclasses.replace(costlier, outcome=Outcome.UNKNOWN, message=message, undecided=True)
+def calling_line() -> str:
+    """Return that frame's line, with the whole path of its file."""
+    frame = calling_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,4 +1,4 @@
-// The command line, which launcher.py writes, and the log, which findings.py reads.
+// The command line, which sandbox.py writes, and the log, which findings.py reads.
 #include <arpa/inet.h>
 #include <stdarg.h>
 

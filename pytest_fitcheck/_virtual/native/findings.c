@@ -7,7 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_FINDINGS = 256, MAX_LINE = 400 };
+enum { MAX_FINDINGS = 256, MAX_LINE = 1040 };
 
 static char written[MAX_FINDINGS][MAX_LINE];
 static int count;
@@ -17,7 +17,7 @@ static __thread const char *lacking;
 // Appends one line, unless this process has written it already.
 void report(const char *kind, const char *text) {
   char line[MAX_LINE], path[4096];
-  int length = snprintf(line, sizeof line, "%.20s %.360s\n", kind, text), index = 0;
+  int length = snprintf(line, sizeof line, "%.20s %.1000s\n", kind, text), index = 0;
   pthread_mutex_lock(&mutex);
   while (index < count && strcmp(written[index], line)) index++;
   if (index == count) {

@@ -12,15 +12,14 @@ from types import ModuleType
 from ..._core.allocator.replay import replay
 from ..._core.allocator.trace import CATEGORIES
 from ..._core.device import Device
+from ..._core.recording import Shortage
 from ..._core.result import Memory, source_of
-from ..._core.units import GIB, MIB, format_size, parse_size
+from ..._core.units import parse_size
 from ..._ml import torch_compat as compat
 from ..._ml.models.libraries import drop_quantization_tables
 from ..._ml.tracing.history import History
 from ..._ml.tracing.releases import installed_runtime
 
-_IDLE = 64 * MIB  # what a display server or a monitor holds on an otherwise idle card
-_CONTEXT_GROWTH = GIB  # a context grows as kernels load (stas00/ml-engineering, debug/pytorch.md)
 _ASKED_FOR = re.compile(r"Tried to allocate ([\d.]+ [KMG]iB)")
 _FULL_CARD = re.compile(r"\b[GNX]PU (\d+)")
 
@@ -116,32 +115,25 @@ class Counters:
             peak_reserved_bytes=reserved,
         )
 
-    def why_inconclusive(self, error: BaseException) -> str | None:
-        """Return why an out-of-memory error does not prove the workload too big, or ``None``."""
-        shared = "it ran out of memory on a card that other processes were using"
-        named = _FULL_CARD.search(str(error))
+    def shortage(self, error: BaseException) -> Shortage:
+        """Return the state of the card that has just raised an out-of-memory error."""
+        named, asked = _FULL_CARD.search(str(error)), _ASKED_FOR.search(str(error))
         index = int(named[1]) if named and int(named[1]) in self._cards else self._cards[0]
+        size = parse_size(asked[1]) if asked else 0
         try:
             free, total = self._backend.mem_get_info(index)
         except RuntimeError:
-            return shared
-        asked = _ASKED_FOR.search(str(error))
-        size = parse_size(asked[1]) if asked else 0
-        reserved = self._backend.memory_reserved(index)
-        if self._limit is None:
-            return shared
-        if reserved + size > self._limit:
-            return None  # it would not have fitted on an empty card
-        if self._others.free_ram is not None:
-            free_ram = format_size(self._others.free_ram)
-            return f"the card shares the system's RAM, of which only {free_ram} is free just now"
-        outside = total - free - reserved
-        if self._limit + outside <= total:
-            return None  # the card had room for all that the cap allows
-        # Memory that this run cannot account for belongs to a process that started since.
-        unexplained = outside - self._others.own_bytes - self.device.context_bytes - _CONTEXT_GROWTH
-        foreign = max(self._others.foreign_bytes or 0, unexplained)
-        return shared if foreign > _IDLE and size <= free + foreign else None
+            return Shortage(asked=size, limit=self._limit)
+        return Shortage(
+            asked=size,
+            limit=self._limit,
+            free_ram=self._others.free_ram,
+            reserved=self._backend.memory_reserved(index),
+            free=free,
+            total=total,
+            contexts=self._others.own_bytes + self.device.context_bytes,
+            foreign=self._others.foreign_bytes or 0,
+        )
 
     def _peaks(self, index: int) -> tuple[int, int, int]:
         """Return the peak bytes allocated, reserved, and impossible to release under pressure."""

@@ -1,4 +1,4 @@
-"""Deciding whether a dry run's error is the test's mistake, the device's limit, or unknown."""
+"""Telling what kind of error ended a dry run, while its traceback and its model are at hand."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from ..._core.errors import InvalidInput, Undecidable, Unsupported, one_line
 from ..._core.fields import QUANTIZED
 from ..._core.hardware.support import sixteen_bit
 from ..._core.project import is_project_file
-from ..._core.result import DEVICE, Memory, Outcome, Result, source_of
+from ..._core.recording import Ending, Recording
+from ..._core.result import DEVICE, Memory, source_of
 from ..._ml.checkpoints.hub import explain_hub_error
 from ..._ml.models.build import Builder
 from ..._ml.models.context import BuildContext
@@ -38,34 +39,36 @@ class BadIndex(IndexError):
 
 
 class Diagnosis:
-    """Turns a dry run's error into a ``Result``, which it builds by calling ``result``."""
+    """Turns a dry run's error into a ``Recording``, which it builds by calling ``recording``."""
 
     def __init__(
-        self, builder: Builder, context: BuildContext, result: Callable[..., Result]
+        self, builder: Builder, context: BuildContext, recording: Callable[..., Recording]
     ) -> None:
-        self._builder, self._context, self._result = builder, context, result
+        self._builder, self._context, self._recording = builder, context, recording
         self._simulated = context.engine != DEVICE
 
-    def of(self, error: BaseException) -> Result:
-        """Return the result of a run that raised an error other than the allocator's refusal."""
+    def of(self, error: BaseException) -> Recording:
+        """Return the recording of a run that raised an error other than the allocator's refusal."""
         if isinstance(error, InvalidInput | Unsupported):
-            outcome = Outcome.INVALID if isinstance(error, InvalidInput) else Outcome.UNSUPPORTED
-            return self._result(outcome, message=str(error), fix=error.fix)
+            ending = Ending.MISTAKEN if isinstance(error, InvalidInput) else Ending.REJECTED
+            return self._recording(ending, message=str(error), fix=error.fix)
         if isinstance(error, Spills):
-            return self._result(Outcome.OOM, message=str(error), memory=self._spilled(error))
+            return self._recording(
+                Ending.OUT_OF_MEMORY, message=str(error), memory=self._spilled(error)
+            )
         if isinstance(error, Undecidable):
-            return self._result(Outcome.UNKNOWN, message=str(error), transient=error.transient)
+            return self._recording(Ending.RAISED, message=str(error), transient=error.transient)
         workload, kind = self._builder.workload, classify_error(error)
         if kind is ErrorKind.MODEL_UNAVAILABLE:
             known = isinstance(workload.model, str) and not Path(workload.model).exists()
             message = explain_hub_error(workload.model, error) if known else one_line(error)
-            return self._result(Outcome.UNKNOWN, message=message, transient=True)
+            return self._recording(Ending.RAISED, message=message, transient=True)
 
         if kind is ErrorKind.OTHER and any(
             _LIBRARY_FAULT.search(str(link)) for link in causes(error)
         ):
             message = f"a library of the card failed, maybe for lack of memory: {one_line(error)}"
-            return self._result(Outcome.UNKNOWN, message=message, transient=True)
+            return self._recording(Ending.RAISED, message=message, transient=True)
 
         frames = traceback.extract_tb(error.__traceback__)
         own = []
@@ -77,22 +80,22 @@ class Diagnosis:
         raised_by_user = bool(own) and own[-1] is lines[-1]
         fix = self._fix_for_unsupported(kind, message) if not own else None
         if fix is not None:
-            return self._result(Outcome.UNSUPPORTED, message=message, fix=fix)
+            return self._recording(Ending.REJECTED, message=message, fix=fix)
         if "unscale FP16 gradients" in message:
             cure = 'train fp32 weights, as precision="fp16-mixed" does, or drop the scaler'
-            return self._result(
-                Outcome.INVALID,
+            return self._recording(
+                Ending.MISTAKEN,
                 message=f"torch's gradient scaler refuses fp16 gradients{where}; {cure}",
             )
         if limit := self._passed_limit(error):
             message = f"seq_len={workload.seq_len} is over the model's {limit} positions"
-            return self._result(Outcome.INVALID, message=message, fix={"seq_len": limit})
+            return self._recording(Ending.MISTAKEN, message=message, fix={"seq_len": limit})
         if self._is_mistake(error, kind, raised_by_user):
-            return self._result(Outcome.INVALID, message=message)
+            return self._recording(Ending.MISTAKEN, message=message)
         transient = kind in _TRANSIENT or any(isinstance(link, OSError) for link in causes(error))
         what = "simulation" if self._simulated else "dry run"
-        return self._result(
-            Outcome.UNKNOWN, message=f"the {what} failed: {message}", transient=transient
+        return self._recording(
+            Ending.RAISED, message=f"the {what} failed: {message}", transient=transient
         )
 
     def _spilled(self, error: Spills) -> Memory:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -10,7 +11,8 @@ import torch
 from torch import nn
 
 from ..._core.allocator.trace import WEIGHTS
-from ..._core.result import DEVICE, Memory, Outcome, Result, source_of
+from ..._core.recording import Ending, Recording
+from ..._core.result import DEVICE, Memory
 from ..._core.workload import Workload, has_ranks
 from ..._ml import torch_compat as compat
 from ..._ml.models.build import Builder
@@ -19,6 +21,7 @@ from ..._ml.models.context import BuildContext, Routing
 from ..._ml.models.parallel.tensors import step_context
 from ..._ml.steps import steps
 from ..._ml.steps.inputs import InputSpec, make_batch
+from ..._ml.tracing.guesses import VALUE_ERRORS
 from ..._ml.tracing.history import History
 from ..._ml.tracing.tracker import Tracker
 from .capture import CompileCapture
@@ -29,7 +32,7 @@ Observer = Callable[[nn.Module], contextlib.AbstractContextManager[object]]
 
 
 class DryRun:
-    """Builds a workload's model in a ``BuildContext``, runs its steps, and makes the result."""
+    """Builds a workload's model in a ``BuildContext``, runs its steps, and makes the recording."""
 
     def __init__(self, workload: Workload, context: BuildContext) -> None:
         self.context = context
@@ -97,21 +100,19 @@ class DryRun:
             stack.enter_context(tracker.following_resizes())
         stack.enter_context(tracker)
 
-    def result(
+    def recording(
         self,
-        outcome: Outcome,
+        ending: Ending,
         *,
         message: str = "",
         memory: Memory | None = None,
         notes: Iterable[str] = (),
         fix: Mapping[str, object] | None = None,
         transient: bool = False,
-        deferred: bool = False,
-    ) -> Result:
-        """Return a result with these fields, and with what building the model found out."""
-        return Result(
-            outcome=outcome,
-            source=source_of(self.context.engine),
+    ) -> Recording:
+        """Return a recording with these fields, and with what building the model found out."""
+        return Recording(
+            ending=ending,
             engine=self.context.engine,
             defaults=self.builder.defaults,
             model=self.builder.profile,
@@ -122,12 +123,12 @@ class DryRun:
             memory=memory,
             fix=fix or {},
             transient=transient,
-            deferred=deferred,
         )
 
-    def failure(self, error: BaseException) -> Result:
-        """Return the result for a run that raised an error other than running out of memory."""
-        return Diagnosis(self.builder, self.context, self.result).of(error)
+    def failure(self, error: BaseException) -> Recording:
+        """Return the recording of a run that raised an error other than running out of memory."""
+        recording = Diagnosis(self.builder, self.context, self.recording).of(error)
+        return dataclasses.replace(recording, refuses_values=isinstance(error, VALUE_ERRORS))
 
 
 @contextlib.contextmanager

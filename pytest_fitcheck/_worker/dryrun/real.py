@@ -15,8 +15,8 @@ from ..._core.allocator.runtime import Runtime
 from ..._core.backends import module_of
 from ..._core.device import Device
 from ..._core.error_kinds import ErrorKind, classify_error
-from ..._core.result import DEVICE, Memory, Outcome, Result, source_of
-from ..._core.units import format_size
+from ..._core.recording import Ending, Recording, Shortage
+from ..._core.result import DEVICE
 from ..._core.workload import Workload, has_ranks
 from ..._ml.devices import shares_ram
 from ..._ml.models.context import BuildContext
@@ -29,30 +29,32 @@ from .numerics import NonFiniteDetector, locate
 
 def measure(
     workload: Workload, device: Device, capacity: int | None, free_ram: int, others: OtherUsers
-) -> Result:
+) -> Recording:
     """Dry-run a workload on a device of this machine, and check that its values stay finite."""
     detector = NonFiniteDetector()
     try:
         if device.kind in ("cpu", "mps"):  # MPS has no peak counter, and swaps before it fails
             free = free_ram if device.kind == "cpu" else capacity
-            result = _tracked(workload, device, capacity, free, detector.watching)
+            recording = _tracked(workload, device, capacity, free, detector.watching)
         else:
             counters = card_counters(device, capacity, free_ram, others, mapped_cards(workload))
-            result = run_with_counters(workload, BuildContext(device), counters, detector.watching)
-        if result.outcome is not Outcome.OK:
-            return result
-        return _with_numerics(result, workload, device, detector)
+            recording = run_with_counters(
+                workload, BuildContext(device), counters, detector.watching
+            )
+        if recording.ending is not Ending.COMPLETED:
+            return recording
+        return _with_numerics(recording, workload, device, detector)
     finally:
         _return_ram()
 
 
 def _with_numerics(
-    result: Result, workload: Workload, device: Device, detector: NonFiniteDetector
-) -> Result:
-    """Add the detector's findings to a result, repeating the run to locate any NaN or infinity."""
+    recording: Recording, workload: Workload, device: Device, detector: NonFiniteDetector
+) -> Recording:
+    """Add what the detector found, repeating the run to locate any NaN or infinity."""
     pretrained = isinstance(workload.model, str) and workload.probe_weights == "pretrained"
     random = not (pretrained or callable(workload.model))
-    notes, finding = list(result.notes), None
+    notes, finding = list(recording.notes), None
     if has_ranks(workload):  # the other ranks would not join a second run
         finding = "it gave non-finite values" if detector.certain else None
     elif detector.saw_nonfinite:
@@ -69,12 +71,12 @@ def _with_numerics(
     if detector.terms:
         terms = ", ".join(f"{name}={value:.4g}" for name, value in detector.terms.items())
         notes.append(f"loss terms: {terms}")
-    return dataclasses.replace(result, nonfinite=finding, notes=tuple(notes))
+    return dataclasses.replace(recording, nonfinite=finding, notes=tuple(notes))
 
 
 def _tracked(
     workload: Workload, device: Device, capacity: int | None, free: int | None, observer: Observer
-) -> Result:
+) -> Recording:
     """Run a workload under a tracker, which refuses the allocation that would pass the limit."""
     limit = min((size for size in (capacity, free) if size is not None), default=None)
     tracker_class = CpuTracker if device.kind == "cpu" else Tracker
@@ -85,15 +87,13 @@ def _tracked(
     except BaseException as error:
         if not tracker.refused_bytes:
             return run.failure(error)
-        if capacity is None or tracker.refused_bytes <= capacity:
-            message = (
-                f"only {format_size(free)} of RAM is free just now, and the dry run needs more"
-            )
-            return run.result(Outcome.UNKNOWN, message=message, transient=True)
-        return run.result(Outcome.OOM, memory=_more_than(capacity, DEVICE))
-    memory = replay(tracker.trace, Runtime(), capacity, DEVICE)
-    fits = capacity is None or memory.required_bytes <= capacity
-    return run.result(Outcome.OK if fits else Outcome.OOM, memory=memory)
+        shortage = Shortage(
+            asked=tracker.refused_bytes, limit=capacity, free_ram=free, on_host=True
+        )
+        return dataclasses.replace(run.recording(Ending.OUT_OF_MEMORY), shortage=shortage)
+    return run.recording(
+        Ending.COMPLETED, memory=replay(tracker.trace, Runtime(), capacity, DEVICE)
+    )
 
 
 def card_counters(
@@ -111,7 +111,7 @@ def card_counters(
 
 def run_with_counters(
     workload: Workload, context: BuildContext, counters: Counters, observer: Observer
-) -> Result:
+) -> Recording:
     """Run a workload under a card's own allocator, real or virtual, and read its counters."""
     run = DryRun(workload, context)
     try:
@@ -121,16 +121,9 @@ def run_with_counters(
     except BaseException as error:
         if classify_error(error) is not ErrorKind.OOM:
             return run.failure(error)
-        if reason := counters.why_inconclusive(error):
-            return run.result(Outcome.UNKNOWN, message=reason, transient=True)
-        assert counters.capacity is not None
-        return run.result(Outcome.OOM, memory=_more_than(counters.capacity, context.engine))
-    return run.result(Outcome.OK, memory=memory)
-
-
-def _more_than(capacity: int, engine: str) -> Memory:
-    source = source_of(engine)
-    return Memory(source=source, engine=engine, required_bytes=capacity + 1, at_least=True)
+        refused = run.recording(Ending.OUT_OF_MEMORY)
+        return dataclasses.replace(refused, shortage=counters.shortage(error))
+    return run.recording(Ending.COMPLETED, memory=memory)
 
 
 def _return_ram() -> None:

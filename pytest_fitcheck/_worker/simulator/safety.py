@@ -12,7 +12,8 @@ from torch import nn
 from torch.autograd.graph import Node
 
 from ..._core.device import Device
-from ..._core.result import META, SIMULATED, Outcome, Result
+from ..._core.recording import Ending, Recording
+from ..._core.result import META
 from ..._core.workload import Workload, on_one_device
 from ..._ml import torch_compat as compat
 from ..._ml.models.model_profile import config_of, unwrapped
@@ -43,8 +44,8 @@ class _Observations:
     """Why splitting the batch would change the loss, or None if it would not."""
 
 
-def check_safety(workload: Workload, device: Device) -> Result:
-    """Return a result whose ``unsafe`` has a cause for each change not known to be safe."""
+def check_safety(workload: Workload, device: Device) -> Recording:
+    """Return a recording whose ``unsafe`` has a cause for each change not known to be safe."""
     workload = on_one_device(workload).replace(compile=False, grad_accum=1)
     contexts = [SimulatedBuildContext(Tracer(device))]
     if may_shorten(workload):
@@ -70,7 +71,7 @@ def check_safety(workload: Workload, device: Device) -> Result:
         unsafe = {"batch_size": "the model is too large to compare its gradients on a CPU"}
     else:
         unsafe = compare_gradients(workload)
-    return Result(outcome=Outcome.OK, source=SIMULATED, engine=META, unsafe=unsafe)
+    return Recording(ending=Ending.COMPLETED, engine=META, unsafe=unsafe)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ..._core.errors import Undecidable
+from ..._core.findings import listed_lines
 from ..._ml import torch_compat as compat
 from ..._ml.tracing.guesses import MAX_GUESSES, calling_line, chosen_indices
 from ..._ml.tracing.operators import Layout, OperatorInfo, map_tensors, tensors_in
@@ -84,7 +85,9 @@ class Values:
         place = calling_line()
         self._guess_counts[place] += 1
         if self._guess_counts[place] > MAX_GUESSES:
-            raise Undecidable(f"the loop at {place} ends on values that are not known")
+            raise Undecidable(
+                f"the loop at {listed_lines([place])} ends on values that are not known"
+            )
         guess = torch.tensor(int(self._generous), dtype=tensor.dtype, device=_CPU)
         return guess.expand(tensor.shape)
 
@@ -172,7 +175,8 @@ class Values:
             values = None if self.is_assumed([index]) else self.peek(index)
             if values is not None and values.numel() and (top := int(values.max())) >= size:
                 raise BadIndex(
-                    f"index {top} is out of range for {size} entries, in {calling_line()}"
+                    f"index {top} is out of range for {size} entries, "
+                    f"in {listed_lines([calling_line()])}"
                 )
 
     def _all_known(self, tensors: list[torch.Tensor]) -> bool:

@@ -1,34 +1,47 @@
-"""The hooks of ``--fitcheck-body``: children collect and dry-run the tests, and this reports."""
+"""The hooks of ``--fitcheck-body``: children collect and record, and this decides and reports."""
 
 from __future__ import annotations
 
 import collections
-import os
 import threading
 import time
 from collections.abc import Sequence
 from concurrent import futures
-from typing import Literal, cast
+from typing import Literal, NamedTuple
 
 import pytest
 
+from ...._control.body_prober import BodyProber
+from ...._control.cache import Cache
+from ...._control.checker import Checker
 from ...._control.launch.body_child import BodyChild
 from ...._control.prober import Progress
-from ...._core.body_protocol import Collected, Judge, Judged
+from ...._control.scheduling.lease import DeviceLease
 from ...._core.decision import Verdict
 from ...._core.device import Target
 from ...._core.errors import Undecidable
 from ...._core.hardware.machine import Machine
+from ...._core.protocol import Collected
 from ...._core.records import DecisionRecord, ReportRecord
 from ...._core.workload import Workload
 from ...ci.fleet import BEST_FIRST
-from ..item_decision import describe_case, undecided_case
+from ..collected_marks import parse_marks
+from ..item_decision import describe_case, permissions_of, recorded_need, undecided_case
+from ..marked_bodies import invocation_of
 from ..marker import ParsedMarks
 from ..settings import Settings
 from .fit_check import junit_properties
 
 _POLL_SECONDS = 0.1
 _PLANNED = "Skipped: fitcheck: planned, not run"
+
+
+class _Judged(NamedTuple):
+    """One test's case on one target."""
+
+    record: DecisionRecord
+    variant: str = ""
+    leaked_bytes: int = 0
 
 
 class _Queue:
@@ -38,7 +51,7 @@ class _Queue:
         self.target = target
         self.collected: Collected | None = None
         self.waiting: collections.deque[str] = collections.deque()
-        self.judged: dict[str, Judged] = {}
+        self.judged: dict[str, _Judged] = {}
         self.running = ""
 
 
@@ -112,9 +125,11 @@ class BodyPlanHooks:
                 self._progress(None, 0)
 
     def _serve(self, config: pytest.Config, queue: _Queue) -> None:
-        """Start one child, and have it judge a target's tests until none is left."""
+        """Start one child, and have it dry-run a target's tests until none is left."""
         self._tick()
-        child = BodyChild(config, queue.target, self._settings, os.environ)
+        child = BodyChild(invocation_of(config, self._settings), queue.target)
+        cache = Cache(self._settings.checker.cache_folder)
+        prober = BodyProber(child, cache, lambda what, seconds: self._tick())
         try:
             try:
                 collected = child.collected(self._tick)
@@ -127,13 +142,29 @@ class BodyPlanHooks:
                     queue.waiting.extend(collected.locations)
             with self._turns:
                 while nodeid := self._next(queue):
-                    try:
-                        queue.judged[nodeid] = child.judge(Judge(nodeid), self._tick)
-                    except Undecidable as error:
-                        queue.judged[nodeid] = self._unjudged(queue, Verdict.UNKNOWN, str(error))
+                    queue.judged[nodeid] = self._decide(queue, nodeid, prober)
                 child.close()  # its fixtures end before the next child's begin
         finally:
             child.close(at_once=self._stopping.is_set())
+
+    def _decide(self, queue: _Queue, nodeid: str, prober: BodyProber) -> _Judged:
+        """Return a test's case on one target, healed if that is needed and allowed."""
+        assert queue.collected is not None
+        settings, machine, target = self._settings, self._machine, queue.target
+        described = queue.collected.marks[nodeid]
+        if described.mistake:
+            return self._unjudged(queue, Verdict.INVALID, described.mistake)
+        marks = parse_marks(described)
+        prober.select(nodeid, marks.workload)
+        case = Checker(settings.checker, machine, prober, DeviceLease(prober)).decide(
+            marks.workload,
+            target,
+            permissions_of(marks.workload, described, settings.heal),
+            recorded=recorded_need(nodeid, settings, machine, target),
+            body=prober.run_body,
+        )
+        record = describe_case(case, marks, machine.kind_of(target.device))
+        return _Judged(record, described.variant, prober.leaked_bytes)
 
     def _next(self, queue: _Queue) -> str | None:
         self._tick()
@@ -152,13 +183,13 @@ class BodyPlanHooks:
         done = f"{len(queue.judged)} of {len(queue.collected.locations)} tests"
         return f"{done} dry-run on {queue.target.label}, now {queue.running or 'none'}"
 
-    def _unjudged(self, queue: _Queue, verdict: Verdict, reason: str) -> Judged:
+    def _unjudged(self, queue: _Queue, verdict: Verdict, reason: str) -> _Judged:
         target, workload = queue.target, Workload(body=True)
         case = undecided_case(verdict, reason, target.label, workload, target.capacity_bytes)
         kind = self._machine.kind_of(target.device)
-        return Judged(dict(describe_case(case, ParsedMarks(workload, {}), kind)))
+        return _Judged(describe_case(case, ParsedMarks(workload, {}), kind))
 
-    def _absent(self, queue: _Queue, nodeid: str) -> Judged:
+    def _absent(self, queue: _Queue, nodeid: str) -> _Judged:
         """Return the case of a test that was collected for other cards only, or not reached."""
         if queue.collected is None or nodeid in queue.collected.locations:
             return self._unjudged(queue, Verdict.UNKNOWN, "the plan was interrupted")
@@ -177,7 +208,7 @@ class BodyPlanHooks:
         answers = [
             queue.judged.get(nodeid) or self._absent(queue, nodeid) for queue in self._queues
         ]
-        cases = [cast("DecisionRecord", answer.record) for answer in answers]
+        cases = [answer.record for answer in answers]
         best = _best(cases)
         record = ReportRecord(cases=cases, verdict=best["verdict"], variant=answers[0].variant)
         if leaked := max(answer.leaked_bytes for answer in answers):

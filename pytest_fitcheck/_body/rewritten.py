@@ -1,4 +1,4 @@
-"""The functions that rewritten code calls, and what they have seen in the running body.
+"""The functions that rewritten code calls. Outside a pass they leave it as it was written.
 
 ``assertions.py`` puts the calls there. This module does not import torch.
 """
@@ -8,58 +8,35 @@ from __future__ import annotations
 import contextlib
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+
+from .._core.project import is_users_module
+from .._virtual import recorder
+from .._virtual.recorder import Recorder
 
 # A loop whose every round reads a guess ends after this many. One that compares sizes may have a
 # limit of its own, so it gets more.
 _MAX_ROUNDS, _MAX_ROUNDS_WITH_LIMIT = 256, 5000
 
-assertion_lines: set[str] = set()
-"""The lines of assertions, as ``folder/file.py:12``. What they read cannot steer a body."""
-
-
-@dataclass
-class Observed:
-    """What one run of a body did."""
-
-    on_line: Callable[[str], None]
-    count_guesses: Callable[[], int]
-    read_uncertain_tensor: Callable[[], bool]
-    uncertain: bool = False
-    """The body is known to have read a value that a card might not give."""
-    failed_assertions: list[str] = field(default_factory=list)
-    ended_loops: dict[str, int] = field(default_factory=dict)
-    """The number of rounds after which each was ended."""
-    rounds: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """For each loop: its rounds in a row that read a guess, and the guesses so far."""
-    expected_failures: int = 0
-
-    def pass_over(self, place: str) -> bool:
-        """Count a failed assertion and return true, unless all values read were certain."""
-        self.uncertain = self.uncertain or self.read_uncertain_tensor()
-        if self.uncertain:
-            self.failed_assertions.append(place)
-        return self.uncertain
-
-
-_current: Observed | None = None
-
-
-@contextlib.contextmanager
-def watching(observed: Observed) -> Iterator[Observed]:
-    """Make the rewritten code take effect. Outside this context, it acts as it was written."""
-    global _current
-    _current = observed
-    try:
-        yield _current
-    finally:
-        _current = None
+# An error that one of these raises, or the user's own code,
+# is a check that failed.
+_TESTING_PACKAGES = (
+    "_pytest.",
+    "unittest.",
+    "absl.testing.",
+    "expecttest.",
+    "numpy.testing.",
+    "pandas._testing.",
+    "torch.testing.",
+    "accelerate.test_utils.",
+    "diffusers.utils.testing_utils.",
+    "transformers.testing_utils.",
+)
 
 
 def line_starts(place: str) -> None:
     """Report the line of a test or of a fixture that runs next."""
-    if observed := _observed():
+    if (observed := _observed()) and observed.on_line:
         observed.on_line(place)
 
 
@@ -88,9 +65,10 @@ def passed_over(place: str, reports_errors: bool) -> bool:
     if error is None or observed is None or observed.expected_failures:
         return False
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    raiser = str(frames[-1].f_globals.get("__name__"))
-    # An assert within a library is an error like any other.
-    by_a_check = len(frames) == 1 or "test" in raiser.removeprefix("pytest_fitcheck")
+    raiser = frames[-1].f_globals
+    # An assert within another library is an error like any other.
+    is_testing = f"{raiser.get('__name__')}.".startswith(_TESTING_PACKAGES)
+    by_a_check = len(frames) == 1 or is_testing or is_users_module(raiser)
     failed = isinstance(error, AssertionError) or str(error).startswith("DID NOT ")
     if not (failed and by_a_check) or (reports_errors and error.__context__):
         return False
@@ -123,7 +101,7 @@ def loop_ends(place: str, may_have_limit: bool) -> bool:
     """Return whether a loop has waited so long for a value that is not real that it has to end."""
     if not (observed := _observed()):
         return False
-    (rounds, before), guesses = observed.rounds.get(place, (0, -1)), observed.count_guesses()
+    (rounds, before), guesses = observed.rounds.get(place, (0, -1)), observed.reads.total()
     rounds += guesses > before >= 0
     observed.rounds[place] = rounds, guesses
     if rounds < (_MAX_ROUNDS_WITH_LIMIT if may_have_limit else _MAX_ROUNDS):
@@ -132,11 +110,11 @@ def loop_ends(place: str, may_have_limit: bool) -> bool:
     return True
 
 
-def _observed() -> Observed | None:
+def _observed() -> Recorder | None:
     """Return the running body's record, except to dynamo, which has to see the code as written."""
-    if _compiling():
+    if _compiling() or recorder.current.on_line is None:
         return None
-    return _current
+    return recorder.current
 
 
 def _compiling() -> bool:

@@ -1,0 +1,1 @@
+"""The judge: it turns recordings into a result, or says which other one it needs. It has no I/O."""

@@ -1,0 +1,96 @@
+"""Choosing the passes through a step or a body, until their recordings give a result.
+
+1. The first pass answers each read of a value that is not real with the generous guess.
+2. If what other tests left in the process may have decided a pass, it is repeated in a new one.
+3. After an overflow on a virtual card, a pass on a card that refuses nothing learns the need.
+4. If a guess could have steered the program, all that is repeated with the other guess.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from msgspec.structs import replace
+
+from ..._core.protocol import Pass, Request
+from ..._core.recording import Ending, Recording
+from ..._core.result import VIRTUAL, Result
+from .one_pass import interpreted, may_be_due_to_others, refusals_that_count
+from .verdict import combined
+
+Seen = Mapping[Pass, Recording]
+
+
+def settle(asked: Request, record: Callable[[Request], Recording]) -> Result:
+    """Return the result of a dry run, calling ``record`` for each pass that the judge asks for."""
+    seen: dict[Pass, Recording] = {}
+    while isinstance(answer := judge(asked, seen), Request):
+        seen[answer.how] = record(answer)
+    return answer
+
+
+def judge(asked: Request, seen: Seen) -> Result | Request:
+    """Return the result that the recordings give, or else the request for one more."""
+    runs = []
+    for generous in (True, False):
+        run = _with_whole_need(asked, seen, Pass(generous))
+        if isinstance(run, Pass):
+            return replace(asked, how=run)
+        runs.append(run)
+        if not _other_guess_may_differ(run):
+            break
+    return combined(asked, runs, cached=all(each.cached for each in seen.values()))
+
+
+def _other_guess_may_differ(run: Recording) -> bool:
+    if not run.guessed_at or run.ending is Ending.DEFERRED or refusals_that_count(run):
+        return False
+    # A body takes long, and most of its errors are a missing model or file.
+    return not (run.body and run.ending is Ending.RAISED and not run.refuses_values)
+
+
+def _alone(seen: Seen, how: Pass) -> Recording | Pass:
+    """Return a pass's recording that no other test has changed, or else the pass that gives one."""
+    if how in seen and may_be_due_to_others(seen[how]):
+        how = replace(how, fresh=True)
+    return seen.get(how, how)
+
+
+def _with_whole_need(asked: Request, seen: Seen, how: Pass) -> Recording | Pass:
+    """Return one guess's recording, with the whole need if it overflowed, or the missing pass."""
+    recorded = _alone(seen, how)
+    if isinstance(recorded, Pass):
+        return recorded
+    capped = interpreted(recorded, asked.subject.capacity)
+    learns_need = asked.engine == VIRTUAL and asked.learns_need and not refusals_that_count(capped)
+    if capped.ending is not Ending.OUT_OF_MEMORY or not learns_need:
+        return capped
+    # The errors that a body caught have to happen again, or it would take another path.
+    caught = max(capped.body.allocator_refusals - 1, 0) if capped.body else 0
+    whole = _alone(seen, replace(how, lift_limit_after=caught))
+    if isinstance(whole, Pass):
+        return whole
+    return _joined(recorded, capped, interpreted(whole, None))
+
+
+def _joined(recorded: Recording, capped: Recording, whole: Recording) -> Recording:
+    """Return the overflow of the ``capped`` pass, with the figures of the ``whole`` one."""
+    if capped.memory is None or whole.memory is None:
+        return capped
+    at_least = capped.memory.required_bytes
+    stays_below = whole.memory.required_bytes < at_least
+    if stays_below and recorded.ending is Ending.RAISED:
+        # A process was refused memory and got by, so the body's error had another cause.
+        return dataclasses.replace(capped, ending=Ending.RAISED, memory=recorded.memory)
+    memory = capped.memory
+    if not (stays_below and whole.memory.at_least):
+        need = max(whole.memory.required_bytes, at_least)
+        memory = dataclasses.replace(whole.memory, required_bytes=need)
+    findings = whole.findings
+    if findings and capped.findings:  # what came after the overflow does not bear on the verdict
+        findings = dataclasses.replace(findings, failed=capped.findings.failed, refused=())
+    message = capped.message if capped.body else whole.message
+    return dataclasses.replace(
+        whole, ending=Ending.OUT_OF_MEMORY, message=message, memory=memory, findings=findings
+    )
