@@ -14,7 +14,7 @@ from ._core.user_code import mark_decorator
 from ._frontend.plugin import options
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Generator, Iterator
 
     from ._core.device import Hardware
     from ._frontend.fit import Fit
@@ -28,6 +28,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         from ._sandbox import hub_files
 
         hub_files.install()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
+    """Keep pytest-cov out of a plan of bodies, in which it would replace its data with none."""
+    if options.plans_bodies(early_config):
+        early_config.known_args_namespace.no_cov = True
+    return (yield)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -31,7 +31,20 @@ def test_a_lock_file_gives_its_peaks_and_loses_none(run, stored, pytester):
     run("-k", "healed", "--fitcheck-record", *PLAN, "--fitcheck-target=a10")
     after = json.loads((pytester.path / "fitcheck.lock").read_text())
     assert list(after["simulated"].pop("a10")) == ["test_it.py::test_healed"]
-    assert after == before
+    assert after == {**before, "version": 2, "simulated": {}, "unsorted": before["simulated"]}
+
+
+def test_a_simulated_peak_of_version_1_counts_until_it_is_recorded_again(run, stored, pytester):
+    lock = json.loads((stored / "fitcheck.lock").read_text())
+    lock["simulated"]["t4"]["test_it.py::test_healed"] //= 100
+    (pytester.path / "fitcheck.lock").write_text(json.dumps(lock))
+    plan = ("-k", "healed", *PLAN, "--fitcheck-target=t4,2xt4")
+    assert len(run(*plan, "--fitcheck-record").report["drift"]["test_it.py::test_healed"]) == 2
+    assert run(*plan).report["drift"] == {}
+    assert list(json.loads((pytester.path / "fitcheck.lock").read_text())["simulated"]) == [
+        "2xt4",
+        "t4",
+    ]
 
 
 @pytest.mark.parametrize("lane", ["t4", "l4"])

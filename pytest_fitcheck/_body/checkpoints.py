@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.after_import import after_import, replace_everywhere
+from .._core import patches
+from .._core.after_import import after_import
 from .._core.files import write_atomically
 from .._core.units import MIB
 from .._ml import torch_compat as compat
@@ -61,8 +62,8 @@ def _patch_safetensors(module: ModuleType) -> None:
                 return _HollowFile(handle, device)
         return safe_open(filename, framework, device, **options)
 
-    replace_everywhere(save_file, save)
-    replace_everywhere(safe_open, open_file)
+    patches.patch_everywhere("safetensors.torch:save_file", save)
+    patches.patch_everywhere("safetensors.torch:safe_open", open_file)
 
 
 def _is_unreal(tensor: object) -> bool:

@@ -11,6 +11,7 @@ from types import TracebackType
 
 import torch.distributed as dist
 
+from .._core import patches
 from .._core.error_kinds import ErrorKind, classify_error
 from .._core.errors import one_line
 from .._core.project import is_users_module
@@ -29,7 +30,7 @@ def install() -> None:
             _log(error, os.environ["RANK"])
         show(kind, error, frames)
 
-    sys.excepthook = log_and_show
+    patches.patch("sys:excepthook", log_and_show)
     if multiprocessing.parent_process() or "--multiprocessing-fork" in sys.orig_argv:
         compat.on_spawned_error(_log)
 

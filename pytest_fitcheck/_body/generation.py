@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._core import patches
 from .._core.after_import import after_import
 from .._core.recording import END_OF_GENERATION
 from .._virtual import runtime, values
@@ -21,10 +23,13 @@ def install() -> None:
 
 
 def _patch(module: ModuleType) -> None:
-    criteria_for = module.GenerationMixin._get_stopping_criteria
-
-    @functools.wraps(criteria_for)
-    def with_guesses(model: object, generation_config: Any, *args: Any, **kwargs: Any) -> object:
+    def with_guesses(
+        criteria_for: Callable[..., Any],
+        model: object,
+        generation_config: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> object:
         criteria = criteria_for(model, generation_config, *args, **kwargs)
         for each in criteria:
             if type(each).__name__ in ("EosTokenCriteria", "StopStringCriteria"):
@@ -33,7 +38,8 @@ def _patch(module: ModuleType) -> None:
                 each.fitcheck_min_length = generation_config.min_length or 0
         return criteria
 
-    module.GenerationMixin._get_stopping_criteria = with_guesses
+    target = f"{module.__name__}:GenerationMixin._get_stopping_criteria"
+    patches.patch(target, patches.around(target, with_guesses))
 
 
 @functools.cache

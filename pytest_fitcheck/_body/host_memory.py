@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from .._core import patches
 from .._core.units import GIB, MIB
 from .._ml import torch_compat as compat
 from .._ml.tracing.operators import (
@@ -42,8 +43,8 @@ def install() -> None:
     """Wrap the kernels that make and fill host tensors, and all others once one is hollow."""
     hollow.on_first.append(lambda: _wrap_kernels(lambda name: name not in _FILLERS | _ALLOCATORS))
     _wrap_kernels(lambda name: name in _FILLERS | _ALLOCATORS)
-    for name in ("tolist", "numpy"):
-        setattr(Tensor, name, _noting_hollow_reads(getattr(Tensor, name)))
+    for target in ("torch:Tensor.tolist", "torch:Tensor.numpy"):
+        patches.patch(target, _noting_hollow_reads(patches.original(target)))
 
 
 def blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -16,18 +16,21 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
-from .._core.after_import import after_import, replace_everywhere
+from .._core import patches
+from .._core.after_import import after_import
 from .._core.errors import Undecidable
 from .._core.files import write_atomically
 from .._core.units import MIB
 from .folders import private_folder, scratch_folder
 from .headers import Read, hollow_copy
+from .hub_history import DownloadHistory
 
 _OTHER_WEIGHTS = {".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".onnx_data", ".h5", ".ot"}
 _OTHER_WEIGHTS |= {".msgpack", ".tflite", ".npz"}
 _MAX_OTHER_BYTES = 8 * MIB  # a Trainer's training_args.bin, or a model that is made for tests
 _TIMEOUT_SECONDS = 30
 _Arguments = dict[str, Any]
+_Handler = Callable[[Callable[..., str], _Arguments], str]
 
 
 @functools.cache
@@ -41,18 +44,34 @@ class _Downloads:
 
     def __init__(self, module: ModuleType) -> None:
         self._module = module
-        self._download: Callable[..., str] = module.hf_hub_download
         self._look_up: Callable[..., object] = module.try_to_load_from_cache
+        self._history = DownloadHistory()
         self._snapshots = 0
         """How many are being downloaded. Weights that they cannot give are left out."""
 
     def install(self) -> None:
-        _replace(self._download, self._file)
-        _replace(self._look_up, self._cached_file)
+        _replace("huggingface_hub.file_download:hf_hub_download", self._remembered(self._file))
+        _replace("huggingface_hub.file_download:try_to_load_from_cache", self._cached_file)
+        after_import("huggingface_hub.hf_api", self._remember_revisions)
         after_import(
             "huggingface_hub._snapshot_download",
-            lambda module: _replace(module.snapshot_download, self._snapshot),
+            lambda module: _replace(
+                f"{module.__name__}:snapshot_download", self._remembered(self._snapshot)
+            ),
         )
+
+    def _remember_revisions(self, module: ModuleType) -> None:
+        target = f"{module.__name__}:HfApi.resolve_revision"
+        if patches.is_present(target):
+            _replace(target, self._remembered(_make_call), patches.patch)
+
+    def _remembered(self, handler: _Handler) -> _Handler:
+        def handle(call: Callable[..., str], given: _Arguments) -> str:
+            answer = functools.partial(handler, call, given)
+            self._history.before(handler.__name__, answer, given)
+            return answer()
+
+        return handle
 
     def _file(self, call: Callable[..., str], given: _Arguments) -> str:
         name = "/".join(filter(None, [given.get("subfolder"), given["filename"]]))
@@ -64,7 +83,8 @@ class _Downloads:
         if isinstance(cached, str) and not local_dir:
             return cached
         if given.get("local_files_only") or self._module.constants.HF_HUB_OFFLINE:
-            return call(local_files_only=True)
+            stand_in = self._cached_file(lambda: None, {**given, "filename": name})
+            return str(stand_in) if stand_in and not local_dir else call(local_files_only=True)
         if local_dir and Path(local_dir, name).is_file():
             return str(Path(local_dir, name))
         path = _stand_in(given["repo_id"], name, revision)
@@ -125,8 +145,17 @@ class _Downloads:
         return str(mirror)
 
 
-def _replace(original: Callable[..., object], handler: Callable[..., object]) -> None:
+def _make_call(call: Callable[..., str], given: _Arguments) -> str:
+    return call()
+
+
+def _replace(
+    target: str,
+    handler: Callable[..., object],
+    patch: Callable[[str, object], None] = patches.patch_everywhere,
+) -> None:
     """Have ``handler`` answer for a function. It gets the call to make, and the named arguments."""
+    original = patches.original(target)
     signature = inspect.signature(original)
 
     @functools.wraps(original)
@@ -134,7 +163,7 @@ def _replace(original: Callable[..., object], handler: Callable[..., object]) ->
         named = dict(zip(signature.parameters, args, strict=False)) | kwargs
         return handler(functools.partial(original, *args, **kwargs), named)
 
-    replace_everywhere(original, replacement)
+    patch(target, replacement)
 
 
 def _stand_in(repo_id: str, name: str, revision: str | None) -> Path:

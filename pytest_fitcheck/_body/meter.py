@@ -9,7 +9,6 @@ import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +19,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from .._core import patches
 from .._core.allocator import trace as kinds
 from .._core.allocator.replay import replay
 from .._core.device import Device
@@ -70,25 +70,17 @@ class BodyMeter:
         """Follow the body that runs within this context."""
         self._running = True
         compat.once_cuda_starts(self._begin)
-        with contextlib.ExitStack() as stack:
-
-            def around(owner: object, name: str, wrapper: Callable[..., object]) -> None:
-                original = getattr(owner, name)
-
-                @functools.wraps(original)
-                def replacement(*args: object, **kwargs: object) -> object:
-                    if torch.compiler.is_compiling():
-                        return original(*args, **kwargs)
-                    return wrapper(original, *args, **kwargs)
-
-                stack.enter_context(mock.patch.object(owner, name, replacement))
-
-            for owner, name in compat.peak_resets("cuda"):
-                around(owner, name, self._reset)
-            around(torch.autograd, "backward", self._backward)
-            around(nn.Module, compat.MODULE_MOVER, self._move)
-            if caches := sys.modules.get("transformers.cache_utils"):
-                around(caches.Cache, "update", self._update_cache)
+        wrappers: dict[str, Callable[..., object]] = {
+            **dict.fromkeys(compat.peak_resets("cuda"), self._reset),
+            "torch:autograd.backward": self._backward,
+            "torch:nn.Module._apply": self._move,
+        }
+        if "transformers.cache_utils" in sys.modules:
+            wrappers["transformers.cache_utils:Cache.update"] = self._update_cache
+        replacements = {
+            target: _unless_compiling(target, each) for target, each in wrappers.items()
+        }
+        with patches.patched(replacements), contextlib.ExitStack() as stack:
             stack.enter_context(register_module_parameter_registration_hook(self._register))
             stack.enter_context(register_optimizer_step_pre_hook(self._start_update))
             stack.enter_context(register_optimizer_step_post_hook(self._end_update))
@@ -220,3 +212,16 @@ class BodyMeter:
                 if isinstance(state, dict)
             ]
             self._label(tensors_in(states), kinds.OPTIMIZER_STATE)
+
+
+def _unless_compiling(target: str, wrapper: Callable[..., object]) -> Callable[..., object]:
+    """Return a replacement that calls ``wrapper`` with the original, which is all dynamo sees."""
+    original = patches.original(target)
+
+    @functools.wraps(original)
+    def replacement(*args: object, **kwargs: object) -> object:
+        if torch.compiler.is_compiling():
+            return original(*args, **kwargs)
+        return wrapper(original, *args, **kwargs)
+
+    return replacement

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import subprocess
 from collections.abc import Callable, Iterator
-from multiprocessing.process import BaseProcess
-from unittest import mock
+
+from .._core import patches
 
 
 class Started:
@@ -21,18 +19,14 @@ class Started:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        def noting(start: Callable[..., None]) -> Callable[..., None]:
-            @functools.wraps(start)
-            def replacement(process: object, *args: object, **kwargs: object) -> None:
-                start(process, *args, **kwargs)
-                self._processes.append(process)
+        def note(
+            start: Callable[..., None], process: object, /, *args: object, **kwargs: object
+        ) -> None:
+            start(process, *args, **kwargs)
+            self._processes.append(process)
 
-            return replacement
-
-        with (
-            mock.patch.object(subprocess.Popen, "__init__", noting(subprocess.Popen.__init__)),
-            mock.patch.object(BaseProcess, "start", noting(BaseProcess.start)),
-        ):
+        targets = ("subprocess:Popen.__init__", "multiprocessing.process:BaseProcess.start")
+        with patches.patched({target: patches.around(target, note) for target in targets}):
             yield
 
     def failure(self) -> str | None:

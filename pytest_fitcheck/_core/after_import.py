@@ -30,14 +30,6 @@ def when_torch_is_imported(callback: Callable[[], None]) -> Iterator[None]:
         cancel()
 
 
-def replace_everywhere(original: object, replacement: object) -> None:
-    """Replace a function or a class in every module that has imported it under its own name."""
-    name = getattr(original, "__name__", "")
-    for module in list(sys.modules.values()):
-        if getattr(module, "__dict__", {}).get(name) is original:
-            setattr(module, name, replacement)
-
-
 class _AfterImport:
     """An import hook that calls back once one module has loaded."""
 

@@ -13,13 +13,13 @@ class WorkloadRecord(TypedDict):
     """The keys of ``Workload.describe()`` that reports read. It has one for every other field."""
 
     model: str | None
+    body: bool
     precision: str | None
     batch_size: int | str
     grad_accum: int
     seq_len: int | str | None
     lora: bool | int | Mapping[str, object]
     gradient_checkpointing: bool
-    body: bool
 
 
 class NeedRecord(TypedDict):

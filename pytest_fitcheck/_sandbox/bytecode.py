@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from importlib.machinery import SourceFileLoader
 
-from .._core import sandbox_settings
+from .._core import patches, sandbox_settings
 
 _SOURCE_TIME = slice(8, 12)  # in the header of a .pyc file, by PEP 552
 # Bytecode is told apart by whole seconds, so a module that a test has just written is not kept.
@@ -34,5 +34,5 @@ def install() -> None:
         is_kept = path.endswith(".pyc") and path.startswith("/") and age > _MIN_AGE_SECONDS
         write(loader, folder + path if is_kept else path, data, **options)
 
-    for replacement in (get_data, set_data):
-        setattr(SourceFileLoader, replacement.__name__, replacement)
+    patches.patch("importlib.machinery:SourceFileLoader.get_data", get_data)
+    patches.patch("importlib.machinery:SourceFileLoader.set_data", set_data)

@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import functools
 import sys
 from collections.abc import Awaitable, Callable, Container, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Protocol
 
-from .._core import sandbox_settings
+from .._core import patches, sandbox_settings
 from .._core.after_import import after_import
 from . import inside
 
@@ -95,15 +94,9 @@ def _vouched() -> Iterator[None]:
         _vouching.reset(token)
 
 
-def _around(owner: type, name: str, wrapper: Callable[..., object]) -> None:
-    """Replace a method with ``wrapper``, which gets the original before the arguments."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def replacement(*args: object, **kwargs: object) -> object:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, replacement)
+def _around(module: ModuleType, method: str, wrapper: Callable[..., object]) -> None:
+    target = f"{module.__name__}:{method}"
+    patches.patch(target, patches.around(target, wrapper))
 
 
 def _patch_socket(module: ModuleType) -> None:
@@ -112,7 +105,7 @@ def _patch_socket(module: ModuleType) -> None:
             inside.vouch_for(own.fileno())
         return original(own, address)
 
-    _around(module.socket, "connect", connect)
+    _around(module, "socket.connect", connect)
 
 
 def _patch_http_client(module: ModuleType) -> None:
@@ -133,8 +126,8 @@ def _patch_http_client(module: ModuleType) -> None:
         _check(method, *_behind_proxy(url, str(host), int(port or 0)), PermissionError)
         original(connection, method, url, *args, **kwargs)
 
-    _around(module.HTTPConnection, "connect", connect)
-    _around(module.HTTPConnection, "putrequest", putrequest)
+    _around(module, "HTTPConnection.connect", connect)
+    _around(module, "HTTPConnection.putrequest", putrequest)
 
 
 def _behind_proxy(url: str, host: str, port: int) -> tuple[str, int]:
@@ -159,7 +152,7 @@ def _patch_urllib3(module: ModuleType) -> None:
         with _vouched():
             return original(pool, method, url, *args, **kwargs)
 
-    _around(module.HTTPConnectionPool, "urlopen", urlopen)
+    _around(module, "HTTPConnectionPool.urlopen", urlopen)
 
 
 def _patch_httpx(module: ModuleType) -> None:
@@ -170,13 +163,13 @@ def _patch_httpx(module: ModuleType) -> None:
         with _vouched():
             return original(transport, request)
 
-    _around(module.HTTPTransport, "handle_request", handle)
-    _around(module.AsyncHTTPTransport, "handle_async_request", _checking_async(error))
+    _around(module, "HTTPTransport.handle_request", handle)
+    _around(module, "AsyncHTTPTransport.handle_async_request", _checking_async(error))
 
 
 def _patch_aiohttp(module: ModuleType) -> None:
     # Each request asks the connector, also for a connection that is open already.
-    _around(module.BaseConnector, "connect", _checking_async(module.ClientError))
+    _around(module, "BaseConnector.connect", _checking_async(module.ClientError))
 
 
 def _checking_async(error: Callable[[str], Exception]) -> Callable[..., Awaitable[object]]:

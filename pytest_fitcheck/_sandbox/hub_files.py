@@ -10,7 +10,7 @@ import functools
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from .._core import sandbox_settings
+from .._core import patches, sandbox_settings
 from .._core.after_import import after_import
 from . import inside
 
@@ -47,7 +47,7 @@ def _patch(module: ModuleType) -> None:
         destination_path.hardlink_to(kept)
 
     vars(keeping)["keeps_files"] = True
-    vars(module)["_download_to_tmp_and_move"] = keeping
+    patches.patch(f"{module.__name__}:_download_to_tmp_and_move", keeping)
 
 
 def _kept_path(url: object, etag: object) -> Path:

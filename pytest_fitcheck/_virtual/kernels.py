@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from .._core import patches
 from .._ml import torch_compat as compat
 from .._ml.tracing.operators import info_of, tensors_in
 from . import hollow, host_kernels, runtime, values
@@ -22,6 +23,7 @@ from .runtime import ASSUMED, INEXACT, UNKNOWN, UNWRITTEN, thread
 _Arguments = Sequence[object]
 _Keywords = dict[str, object]
 
+_INDUCTOR_ALLOCATOR = "torch:_C._dynamo.guards._empty_strided_cuda"
 _NO_VALUES = {"record_stream", "is_set_to", "_efficientzerotensor", "is_pinned", "_pin_memory"}
 _ALLOCATORS = {"empty", "empty_strided"}
 # These replace their first argument without reading it.
@@ -50,11 +52,10 @@ def install() -> None:
         load(path)
         _wrap_kernels([each for each in compat.operators_for("CUDA") if each not in known])
 
-    vars(torch.ops)["load_library"] = load_and_wrap
-    owner, name = compat.INDUCTOR_ALLOCATOR
-    allocate = getattr(owner, name)
-    setattr(owner, name, lambda *args: _unwritten(allocate(*args)))
-    compat.hide_from_dynamo(getattr(owner, name))
+    patches.patch("torch:ops.load_library", load_and_wrap)
+    allocate = patches.original(_INDUCTOR_ALLOCATOR)
+    patches.patch(_INDUCTOR_ALLOCATOR, lambda *args: _unwritten(allocate(*args)))
+    compat.hide_from_dynamo(patches.original(_INDUCTOR_ALLOCATOR))
     compat.on_group_timeout(runtime.allow_waiting)
 
 

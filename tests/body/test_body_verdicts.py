@@ -254,4 +254,4 @@ def test_no_report_shows_a_pass_or_a_measurement(plan):
     assert [test.find("skipped") is not None for test in tests] == [True] * len(plan.cases)
     lock = json.loads((plan.folder / "fitcheck.lock").read_text())
     assert not lock.get("measured")
-    assert lock["simulated"]["t4"]["test_it.py::test_gated"] == GIB
+    assert lock["bodies"]["t4"]["test_it.py::test_gated"] == GIB

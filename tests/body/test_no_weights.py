@@ -92,6 +92,11 @@ def test_quantized_and_reloaded(tmp_path):
     model = load(tmp_path)
     model(torch.ones(1, 4, dtype=torch.long, device="cuda"))
 
+def test_offline_with_what_an_earlier_test_fetched(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    load("org/sharded", local_files_only=True).cuda()
+    load("org/whole", local_files_only=True)
+
 def test_generation():
     model = load("org/whole", device_map=0)
     tokens = model.generate(torch.ones(1, 4, dtype=torch.long, device="cuda"), max_new_tokens=9)
@@ -104,11 +109,11 @@ def test_generation():
 def test_no_weights_are_fetched_and_nothing_hollow_is_left(run, hub, pytester, tmp_path):
     torch.save(torch.ones(1), pytester.path / "kept.pt")
     done = run("--fitcheck-body", "--fitcheck-target=t4", source=LOADS)
-    assert done.verdicts == ["fits"] * 6, done.out
+    assert done.verdicts == ["fits"] * 7, done.out
     peaks = [case["peak_allocated_bytes"] for case in done.cases]
     assert peaks[:4] == pytest.approx([hub.model_bytes] * 4, rel=0.06)
-    assert peaks[5] // 2**30 == 13
-    assert "it ran to its limit of tokens" in json.dumps(done.cases[5]["notes"])
+    assert peaks[6] // 2**30 == 13
+    assert "it ran to its limit of tokens" in json.dumps(done.cases[6]["notes"])
     assert 0 < hub.weight_bytes < 20_000
     assert [path.name for path in (tmp_path / "cache").rglob("*.safetensors")] == []
     assert not (pytester.path / "saved").exists()

@@ -158,11 +158,20 @@ def plan(tmp_path_factory):
     (folder / "real.txt").write_text("real")
     (outside / "site-packages").mkdir()
     (outside / "site-packages" / "library.py").write_text(LIBRARY)
+    (folder / ".coverage").write_text("from a real run")
     before = state_of(folder)
     options = ["--fitcheck-body", "--fitcheck-target=t4", f"--fitcheck-json={outside}/r.json"]
     with serving() as server:
         done = subprocess.run(
-            [sys.executable, "-m", "pytest", *options, "-pno:randomly", "-pno:cacheprovider"],
+            [
+                sys.executable,
+                "-m",
+                "pytest",
+                *options,
+                "--cov",
+                "-pno:randomly",
+                "-pno:cacheprovider",
+            ],
             cwd=folder,
             env=os.environ | {"SERVICE": server.url, "PYTHONPATH": str(outside / "site-packages")},
             capture_output=True,

@@ -2,6 +2,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
+import torch
 from support import TINY_LLAMA, write_config
 
 from pytest_fitcheck._core.units import MIB
@@ -118,9 +119,9 @@ def test_a_tests_own_reset_of_the_counters_works_and_hides_nothing(monkeypatch):
         memory_reserved=lambda index: 1000,
         max_memory_reserved=lambda index: 1000,
         max_memory_allocated=lambda index: state.peak,
-        reset_peak_memory_stats=lambda index: native.reset(index),
+        reset_peak_memory_stats=lambda index: torch._C._cuda_resetPeakMemoryStats(index),
     )
-    monkeypatch.setattr(meters.compat, "peak_resets", lambda kind: [(native, "reset")])
+    monkeypatch.setattr(torch._C, "_cuda_resetPeakMemoryStats", native.reset, raising=False)
     meter = meters.CounterMeter(cuda, "cuda", context_bytes=5)
     with meter.running():
         meter.restart()

@@ -13,6 +13,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from pytest_fitcheck._core.patches import declarations
+from pytest_fitcheck._core.project import PACKAGE
 from pytest_fitcheck._ml import torch_compat as compat
 
 aten = torch.ops.aten
@@ -27,7 +29,7 @@ def test_every_private_interface_is_named_in_a_test():
 
 def test_no_other_module_reaches_into_torch():
     found = []
-    for path in set(HOME.parent.rglob("*.py")) - set(HOME.iterdir()):
+    for path in set(PACKAGE.rglob("*.py")) - set(HOME.iterdir()):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Attribute | ast.Import | ast.ImportFrom):
                 text = ast.unparse(node)
@@ -149,7 +151,9 @@ def test_the_kernels_that_devices_choose_run_on_meta():
 
 
 def test_what_sharding_relies_on():
-    assert all(hasattr(owner, name) for owner, name, _ in compat.meta_sharding_patches())
+    assert {*compat.meta_sharding_patches(), *compat.GATHERING, *compat.REDUCING} < set(
+        declarations()
+    )
     torch.distributed.init_process_group("fake", rank=0, world_size=2, store=compat.fake_store())
     try:
         from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
@@ -253,11 +257,9 @@ def test_inductor_allocates_through_the_function_that_is_replaced():
     assert seen == [aten.empty_strided.default]
 
 
-def test_the_patched_functions_exist():
-    assert all("cuda" in getattr(owner, name)() for owner, name in compat.FOREACH_DEVICE_LISTS)
-    assert callable(getattr(*compat.CUDA_INITIALISER))
+def test_the_public_reset_of_peaks_ends_in_a_patched_function():
     assert "_cuda_resetPeakMemoryStats" in inspect.getsource(torch.cuda.reset_peak_memory_stats)
-    resets = [name for _, name in compat.peak_resets("cuda")]
+    resets = [target.rpartition(".")[2] for target in compat.peak_resets("cuda")]
     assert ("_cuda_resetPeakMemoryStats" in resets) is bool(torch.version.cuda)
 
 
@@ -265,10 +267,9 @@ def test_what_the_virtual_gpu_relies_on_in_any_build():
     """gpu/test_virtual_cards.py guards those that need a card."""
     assert aten.copy_.default in compat.operators_for("CUDA")
     assert aten.mm.default in compat.operators_for("CPU")
-    assert compat.MODULE_MOVER in inspect.getsource(torch.nn.Module.cuda)
+    assert "_apply" in inspect.getsource(torch.nn.Module.cuda)
     assert compat.takes_numbers(aten.add.Tensor)
     assert not compat.takes_numbers(aten.mm.default)
-    assert callable(getattr(*compat.INDUCTOR_ALLOCATOR))
     source = torch.arange(6.0).view(2, 3).t().requires_grad_()
     with compat.below_autograd(), compat.without_torch_function():
         assert not (source * 2).requires_grad
@@ -286,16 +287,13 @@ def test_archives_of_checkpoints_can_be_wrapped(tmp_path):
         return archive
 
     with mock.patch.dict(vars(torch.serialization)):
-        compat.intercept_checkpoints(noting, noting, seen.append)
+        compat.intercept_checkpoints(noting, noting)
         torch.save(torch.ones(3), tmp_path / "saved")
         assert torch.load(tmp_path / "saved", mmap=True).tolist() == [1, 1, 1]
-    assert seen[1:] == ["PyTorchFileWriter", "PyTorchFileReader"]
-    assert str(seen[0]) == str(tmp_path / "saved")
+    assert seen == ["PyTorchFileWriter", "PyTorchFileReader"]
 
 
 def test_what_spreading_a_model_relies_on(tmp_path):
-    named = [pair for pairs in compat.transfer_functions().values() for pair in pairs]
-    assert all(callable(getattr(*pair)) for pair in named)
     if function := compat.transformers_device_map():
         expected = ["model", "device_map", "max_memory", "hf_quantizer"]
         assert list(inspect.signature(function).parameters) == expected

@@ -26,7 +26,7 @@ _VERSIONS = {
 # torch calls this as it is imported, in any process that has the folder on its path.
 _ENTRY_POINTS = (
     "[torch.backends]\nfitcheck_virtual_gpu = pytest_fitcheck._virtual.kernels:install\n"
-    "fitcheck_body = pytest_fitcheck._body.patches:install\n"
+    "fitcheck_body = pytest_fitcheck._body.startup:install\n"
 )
 
 

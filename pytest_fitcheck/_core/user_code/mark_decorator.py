@@ -11,12 +11,14 @@ import inspect
 
 import pytest
 
+from .. import patches
+
 
 def install() -> None:
     """Give ``pytest.mark`` this decorator under the name ``fits``."""
     decorator = object.__new__(_FitsDecorator)
     decorator.mark = pytest.Mark("fits", (), {}, _ispytest=True)
-    vars(pytest.mark)["fits"] = decorator
+    patches.patch("pytest:mark.fits", decorator)
 
 
 class _FitsDecorator(pytest.MarkDecorator):

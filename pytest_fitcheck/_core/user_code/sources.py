@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import FrameType
-from unittest import mock
 
+from .. import patches
 from ..project import LIBRARIES, is_project_file, is_users_module
 from .dependencies import CURRENT_TEST, FILE, FOLDER, MODULE, VARIABLE, state_of
 from .reads import Reads
@@ -55,11 +55,12 @@ class Sources:
 
         for supported in (os.supports_follow_symlinks, os.supports_dir_fd, os.supports_fd):
             supported.update([stat] if look in supported else [])  # shutil looks for it there
-        with (
-            mock.patch.object(os, "stat", stat),
-            mock.patch.object(environ, "__getitem__", self._noting(environ.__getitem__)),
-            mock.patch.object(environ, "__iter__", self._noting(environ.__iter__)),
-        ):
+        replacements = {
+            "os:stat": stat,
+            "os:_Environ.__getitem__": self._noting(environ.__getitem__),
+            "os:_Environ.__iter__": self._noting(environ.__iter__),
+        }
+        with patches.patched(replacements):
             self._watching = True
             try:
                 yield

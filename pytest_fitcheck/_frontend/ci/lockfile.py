@@ -10,10 +10,15 @@ from ..._core.device import Device
 from ..._core.errors import InvalidInput
 from ..._core.result import MEASURED, SIMULATED
 
-VERSION = 1
+VERSION = 2
+BODIES = "bodies"
+"""The table of what whole bodies take. ``simulated`` has the steps that marks describe."""
+_OF_VERSION_1 = "unsorted"
+"""Version 1 had one simulated figure for a step, a body and any number of cards. It serves all."""
+_TABLES = (MEASURED, SIMULATED, BODIES, _OF_VERSION_1)
 
 Peaks = dict[str, dict[str, dict[str, int]]]
-"""Bytes by source, then by kind of device, then by node id."""
+"""Bytes by table, then by kind of device, such as ``t4`` or ``2xt4``, then by node id."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,12 @@ class Recorded:
     def peak(self, nodeid: str, device_kind: str, source: str = MEASURED) -> int | None:
         """Return the test's recorded peak on this kind of device, if it has one."""
         return self.peaks[source].get(device_kind, {}).get(nodeid)
+
+    def planned_peak(self, nodeid: str, kind: str, count: int, *, body: bool) -> int | None:
+        """Return the peak that an earlier plan recorded for ``count`` such cards."""
+        table, cards = planned_slot(kind, count, body=body)
+        peak = self.peak(nodeid, cards, table)
+        return self.peak(nodeid, kind, _OF_VERSION_1) if peak is None else peak
 
     def need(self, nodeid: str, device_kind: str, device: Device) -> int | None:
         """Return the test's measured peak on this kind of device plus the device's context."""
@@ -42,6 +53,11 @@ class Recorded:
         return max(others, default=None) if own is None else own
 
 
+def planned_slot(kind: str, count: int, *, body: bool) -> tuple[str, str]:
+    """Return the table and the name under which a plan's peak on ``count`` such cards is filed."""
+    return BODIES if body else SIMULATED, f"{count}x{kind}" if count > 1 else kind
+
+
 def read_peaks(path: Path) -> Peaks:
     """Return the peaks in a lock file, or empty tables if there is no file.
 
@@ -51,7 +67,7 @@ def read_peaks(path: Path) -> Peaks:
     try:
         raw = path.read_bytes()
     except FileNotFoundError:
-        return {MEASURED: {}, SIMULATED: {}}
+        return {table: {} for table in _TABLES}
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
     for number, line in enumerate(raw.splitlines(), 1):
@@ -64,14 +80,16 @@ def read_peaks(path: Path) -> Peaks:
     version = data.pop("version", None) if isinstance(data, dict) else None
     if type(version) is int and version > VERSION:
         raise InvalidInput(f"{path} has format {version}, from a newer fitcheck; upgrade this one")
-    if version != VERSION:
-        raise _damaged(path, f"its version is not the number {VERSION}")
+    if type(version) is not int or version < 1:
+        raise _damaged(path, f"its version is not a number from 1 to {VERSION}")
     for source, devices in data.items():
-        if source not in (MEASURED, SIMULATED):
+        if source not in _TABLES:
             raise _damaged(path, f"{source!r} is no source")
         if fault := _first_bad_entry(devices, 2):
             raise _damaged(path, f"{source!r}{fault}")
-    return {MEASURED: {}, SIMULATED: {}, **data}
+    if version == 1:
+        data[_OF_VERSION_1] = data.pop(SIMULATED, {})
+    return {table: data.get(table, {}) for table in _TABLES}
 
 
 def merged_text(old: Peaks, new: Peaks) -> str:
@@ -83,10 +101,12 @@ def merged_text(old: Peaks, new: Peaks) -> str:
     data: dict[str, object] = {"version": VERSION}
     for source, devices in old.items():
         fresh = new.get(source, {})
-        data[source] = {
+        table = {
             device: dict(sorted({**devices.get(device, {}), **fresh.get(device, {})}.items()))
             for device in sorted({*devices, *fresh})
         }
+        if table or source in (MEASURED, SIMULATED):
+            data[source] = table
     return json.dumps(data, indent=1) + "\n"
 
 

@@ -16,6 +16,7 @@ from ..._core.records import Case, DecisionRecord, HardwareRecord, ReportRecord
 from ..._core.result import SIMULATED, metered_source
 from ..ci import fleet
 from ..ci.gates import describe_growth
+from ..ci.lockfile import planned_slot
 from ..report import siblings
 from ..report.run import Run, count
 from .settings import Settings
@@ -102,7 +103,7 @@ class Collector:
             conditions.append("drift")
         if not (drift and "drift" in self._settings.gates.fail_on):  # or a retry would pass
             for (source, device), size in peaks.items():
-                run.peaks[source].setdefault(device, {})[test.nodeid] = size
+                run.peaks.setdefault(source, {}).setdefault(device, {})[test.nodeid] = size
         if "watch" in record:
             run.watch[test.nodeid] = record["watch"]
         run.leaks |= record.get("leaks", {})
@@ -164,10 +165,13 @@ class Collector:
             if not first or first["source"] != SIMULATED or first["required_is_lower_bound"]:
                 continue
             if (size := first["peak_allocated_bytes"]) is not None:
-                card = case["device_kind"]
-                peaks[SIMULATED, card] = size
-                before = self._settings.recorded.peak(test.nodeid, card, SIMULATED)
-                drift.append(describe_growth(size, before, tolerance, f"simulated {card}"))
+                kind, body, count = case["device_kind"], case["requested"]["body"], 1
+                if case["target"] in self._settings.targets:
+                    count = self._machine.named_target(case["target"]).count
+                table, cards = planned_slot(kind, count, body=body)
+                peaks[table, cards] = size
+                before = self._settings.recorded.planned_peak(test.nodeid, kind, count, body=body)
+                drift.append(describe_growth(size, before, tolerance, f"simulated {cards}"))
         return peaks, list(filter(None, drift))
 
 

@@ -130,3 +130,14 @@ def is_on(config: pytest.Config) -> bool:
         return bool(read_ini(config, "fitcheck"))
     except (TypeError, ValueError) as error:
         raise pytest.UsageError(f"fitcheck: {error}") from None
+
+
+def plans_bodies(early_config: pytest.Config) -> bool:
+    """Return whether this run is a plan of bodies, before pytest has parsed all its options."""
+    flags = {name for name in OPTIONS if getattr(early_config.known_args_namespace, name, None)}
+    with contextlib.suppress(TypeError, ValueError):  # it is reported with the other settings
+        is_turned_on = flags or read_ini(early_config, "fitcheck")
+        return bool(
+            "fitcheck_body" in flags or (is_turned_on and read_ini(early_config, "fitcheck_body"))
+        )
+    return False

@@ -6,13 +6,13 @@ import contextlib
 import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Protocol
-from unittest import mock
 
 import torch
 import transformers
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ..._core import patches
 from ..._core.errors import Unsupported
 
 _FLASH = "flash_attention_2"
@@ -65,7 +65,7 @@ def flash_attention_by(
 
     ALL_ATTENTION_FUNCTIONS[_FLASH] = forward
     try:
-        with mock.patch.object(transformers.PreTrainedModel, check.__name__, accept):
+        with patches.patched({f"transformers:PreTrainedModel.{check.__name__}": accept}):
             yield
     finally:
         del ALL_ATTENTION_FUNCTIONS[_FLASH]

@@ -8,13 +8,13 @@ import inspect
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import transformers
 from torch import nn
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
+from ..._core import patches
 from ..._core.errors import Undecidable
 from ..._core.units import format_size
 from ..checkpoints.files import folder_of
@@ -107,8 +107,8 @@ def _one_tensor_at_a_time(*, warms_up: bool) -> Iterator[None]:
     dense model is dry-run without the block that warms the allocator, so it loads without one.
     """
     name, before = "HF_DEACTIVATE_ASYNC_LOAD", os.environ.get("HF_DEACTIVATE_ASYNC_LOAD")
-    no_warm_up = mock.patch.object(
-        transformers.modeling_utils, "caching_allocator_warmup", _skip_warm_up
+    no_warm_up = patches.patched(
+        {"transformers.modeling_utils:caching_allocator_warmup": _skip_warm_up}
     )
     os.environ[name] = "1"
     try:

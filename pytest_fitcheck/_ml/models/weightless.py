@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import copy
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
 from torch import nn
 
+from ..._core import patches
 from ..._core.errors import Undecidable
 from ..checkpoints.config import generation_config, load_config, stored_quantization
 from ..checkpoints.packing import packing_of, refuse_to_quantize_again
@@ -69,6 +69,6 @@ def loading_no_weights(context: BuildContext) -> contextlib.AbstractContextManag
         loaded: nn.Module = model.eval()
         return loaded
 
-    return mock.patch.object(
-        transformers.PreTrainedModel, "from_pretrained", classmethod(from_pretrained)
+    return patches.patched(
+        {"transformers:PreTrainedModel.from_pretrained": classmethod(from_pretrained)}
     )

@@ -7,12 +7,12 @@ import gc
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
 import torch
 from torch import nn
 from transformers import GenerationMixin
 
+from ..._core import patches
 from ..._core.errors import InvalidInput
 from ..._core.fields import BITSANDBYTES_OPTIMIZERS
 from ..._core.units import format_size
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _LEARNING_RATE = 1e-4
-_BEAMS_GO_ON = "_beam_search_has_unfinished_sequences"
+_BEAMS_GO_ON = "transformers:GenerationMixin._beam_search_has_unfinished_sequences"
 # Sampling from random weights may trip a device's assert, and the rest need remote code, a
 # tokenizer or the values of tokens.
 _NOT_RUN: dict[str, object] = {
@@ -86,7 +86,7 @@ def generate(
         model = model.module
     inner: PreTrainedModel = unwrapped(model)
     options |= _left_out(inner) | {"eos_token_id": None, "max_new_tokens": new_tokens}
-    with mock.patch.object(inner, _BEAMS_GO_ON, _below_the_limit, create=True):
+    with patches.patched({_BEAMS_GO_ON: staticmethod(_below_the_limit)}):
         if "return_timestamps" in inspect.signature(inner.generate).parameters:
             # Whisper's own method starts over at each timestamp that random weights happen to give.
             return GenerationMixin.generate(inner, **batch, **options)

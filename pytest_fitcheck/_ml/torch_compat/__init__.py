@@ -23,8 +23,6 @@ from .compiler import (
 )
 from .dispatch import (
     AUTOCAST_KEY,
-    CUDA_INITIALISER,
-    FOREACH_DEVICE_LISTS,
     KERNEL_KEY,
     DispatchKeys,
     DispatchMode,
@@ -67,8 +65,6 @@ from .kernels import (
     softmax_kernel,
 )
 from .overrides import (
-    INDUCTOR_ALLOCATOR,
-    MODULE_MOVER,
     below_autograd,
     card_view,
     hide_from_dynamo,
@@ -80,22 +76,21 @@ from .overrides import (
     without_torch_function,
 )
 from .sharding import (
+    GATHERING,
+    REDUCING,
     fake_store,
     local_part,
     meta_sharding_patches,
     on_group_timeout,
     on_spawned_error,
-    transfer_functions,
     transformers_device_map,
 )
 
 __all__ = [
     "AUTOCAST_KEY",
-    "CUDA_INITIALISER",
-    "FOREACH_DEVICE_LISTS",
-    "INDUCTOR_ALLOCATOR",
+    "GATHERING",
     "KERNEL_KEY",
-    "MODULE_MOVER",
+    "REDUCING",
     "DispatchKeys",
     "DispatchMode",
     "LengthGuard",
@@ -158,7 +153,6 @@ __all__ = [
     "softmax_kernel",
     "storage_id",
     "takes_numbers",
-    "transfer_functions",
     "transformers_device_map",
     "tree_leaves",
     "tree_map_only",

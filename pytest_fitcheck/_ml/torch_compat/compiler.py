@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
 import torch
 from torch import nn
+
+from ..._core import patches
 
 if TYPE_CHECKING:
     from torch.fx.experimental.symbolic_shapes import SympyBoolean
@@ -55,8 +56,8 @@ def meta_literals() -> contextlib.AbstractContextManager[object]:
 
     ``torch.tensor(data, device="meta")`` bypasses fake mode, which would then refuse the result.
     """
-    state = torch._subclasses.fake_tensor.fake_tensor_tls
-    return mock.patch.object(state, "allow_non_fake_inputs_override", True)
+    state = "torch._subclasses.fake_tensor:fake_tensor_tls"
+    return patches.patched({f"{state}.allow_non_fake_inputs_override": True})
 
 
 def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
@@ -81,13 +82,13 @@ def graph_breaks_to(handler: logging.Handler) -> Iterator[None]:
     """Send dynamo's graph-break messages to ``handler``, including those it has logged before."""
     log = logging.getLogger("torch._dynamo.symbolic_convert.__graph_breaks")
     torch._dynamo.utils.graph_break_dup_warning_checker.reset()
-    level = log.level
+    level, propagates, log.propagate = log.level, log.propagate, False
     log.setLevel(logging.DEBUG)
     log.addHandler(handler)
     try:
-        with mock.patch.object(log, "propagate", False):
-            yield
+        yield
     finally:
+        log.propagate = propagates
         log.removeHandler(handler)
         log.setLevel(level)
 
@@ -98,7 +99,7 @@ def visible_allocations() -> contextlib.AbstractContextManager[object]:
     def allocate(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(size, stride, dtype=dtype, device="cpu")
 
-    return mock.patch.object(_C._dynamo.guards, "_empty_strided_cpu", allocate)
+    return patches.patched({"torch:_C._dynamo.guards._empty_strided_cpu": allocate})
 
 
 @dataclass(frozen=True)

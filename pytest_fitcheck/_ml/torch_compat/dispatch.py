@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
-from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
+
+from ..._core import patches
 
 _C: Any = torch._C  # its stubs are incomplete, and differ between the supported releases
 _KEYS = _C.DispatchKey
@@ -31,18 +30,6 @@ current_graph_task: Callable[[], int] = _C._current_graph_task_id
 """Return the id of the running backward pass, or -1 outside one."""
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 """Return the creation number that the next autograd node will get."""
-
-# Module attributes that decide whether optimizers use foreach and fused kernels on a device.
-FOREACH_DEVICE_LISTS = [
-    (importlib.import_module(module), name)
-    for module, name in (
-        ("torch.optim.optimizer", "_get_foreach_kernels_supported_devices"),
-        ("torch.optim.optimizer", "_get_fused_kernels_supported_devices"),
-        ("torch.utils._foreach_utils", "_get_foreach_kernels_supported_devices"),
-    )
-]
-# The function that torch calls before it first uses a card.
-CUDA_INITIALISER = (torch.cuda, "_lazy_init")
 
 
 class DispatchMode(TorchDispatchMode):
@@ -71,15 +58,14 @@ def shapes_only() -> bool:
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
-def peak_resets(device_type: str) -> list[tuple[object, str]]:
-    """Return the owner and name of each function that resets a device's peak counters.
+def peak_resets(device_type: str) -> list[str]:
+    """Return the target of each function that resets a device's peak counters, for ``patches``.
 
     Every public way to reset them ends in one of these.
     """
-    names = (f"_{device_type}_resetPeakMemoryStats", "_accelerator_resetPeakStats")
     package = getattr(torch, device_type).__name__.partition(".")[0]  # such as torch_npu
-    owners = dict.fromkeys([_C, getattr(sys.modules.get(package), "_C", _C)])
-    return [(owner, name) for owner in owners for name in names if hasattr(owner, name)]
+    own = f"{package}:_C._{device_type}_resetPeakMemoryStats"
+    return list(filter(patches.is_present, [own, "torch:_C._accelerator_resetPeakStats"]))
 
 
 def once_cuda_starts(action: Callable[[], None]) -> None:
@@ -95,7 +81,7 @@ def exchange_card(index: int) -> int:
 def cuda_names_present() -> contextlib.AbstractContextManager[object]:
     """Let a CPU build of torch import bitsandbytes' CUDA backend, which binds this function."""
     name = "_cuda_getCurrentRawStream"
-    return mock.patch.object(_C, name, getattr(_C, name, None), create=True)
+    return patches.patched({f"torch:_C.{name}": getattr(_C, name, None)})
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..._core import patches
 from .dispatch import Operator
 
 _C: Any = torch._C  # its stubs are incomplete, and differ between the supported releases
@@ -19,10 +20,6 @@ _COPY = "aten::copy_"
 Kernel = Callable[..., object]
 """A function that takes the dispatch keys, and then the operator's arguments."""
 
-INDUCTOR_ALLOCATOR = (_C._dynamo.guards, "_empty_strided_cuda")
-"""The owner and name of the function through which compiled code allocates, undispatched."""
-MODULE_MOVER = "_apply"
-"""The method of ``nn.Module`` in which ``to``, ``cuda`` and ``half`` end."""
 without_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = (
     _C.DisableTorchFunction
 )
@@ -110,11 +107,12 @@ def intercept_checkpoints(
 
     A load with ``mmap=True`` uses ``reader`` too.
     """
-    module = vars(torch.serialization)
-    save, load = module["_save"], module["_load"]
+    save, load = map(patches.original, ["torch.serialization:_save", "torch.serialization:_load"])
 
     def loading(archive: object, *args: object, **options: object) -> object:
         return load(reader(archive), *args, **{**options, "overall_storage": None})
 
-    module["_load"] = loading
-    module["_save"] = lambda value, archive, *args: save(value, writer(archive), *args)
+    patches.patch("torch.serialization:_load", loading)
+    patches.patch(
+        "torch.serialization:_save", lambda value, file, *args: save(value, writer(file), *args)
+    )

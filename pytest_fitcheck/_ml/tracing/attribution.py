@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from unittest import mock
 
 import torch
 from torch import nn
@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from ..._core import patches
 from ..._core.allocator.trace import (
     ACTIVATIONS,
     BUCKETS,
@@ -64,23 +65,25 @@ class Attribution:
     def naming_transfers(self) -> Iterator[None]:
         """Give what FSDP and DDP allocate for their collectives categories of their own."""
 
-        def named(function: Callable[..., object], category: str) -> Callable[..., object]:
-            def call(*args: object, **kwargs: object) -> object:
-                outer, self._transfer = self._transfer, category
+        def call(
+            category: str, function: Callable[..., object], /, *args: object, **kwargs: object
+        ) -> object:
+            outer, self._transfer = self._transfer, category
+            self._on_change()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._transfer = outer
                 self._on_change()
-                try:
-                    return function(*args, **kwargs)
-                finally:
-                    self._transfer = outer
-                    self._on_change()
 
-            return call
-
-        with contextlib.ExitStack() as stack:
-            for kind, category in (("gather", GATHERED), ("reduce", BUCKETS)):
-                for owner, name in compat.transfer_functions()[kind]:
-                    replacement = named(getattr(owner, name), category)
-                    stack.enter_context(mock.patch.object(owner, name, replacement))
+        categories = dict.fromkeys(compat.GATHERING, GATHERED) | dict.fromkeys(
+            compat.REDUCING, BUCKETS
+        )
+        replacements = {
+            target: patches.around(target, functools.partial(call, category))
+            for target, category in categories.items()
+        }
+        with patches.patched(replacements):
             yield
 
     def _doing(self) -> tuple[str, str, str]:

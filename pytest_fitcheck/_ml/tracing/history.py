@@ -11,11 +11,11 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
-from unittest import mock
 
 import torch
 from torch import nn
 
+from ..._core import patches
 from ..._core.allocator.trace import (
     ACTIVATIONS,
     EMPTY_CACHE,
@@ -71,7 +71,7 @@ class History:
         backward = functools.partial(self._backward, torch.autograd.backward)
         with (
             self.attribution.running(model, modules=modules),
-            mock.patch.object(torch.autograd, "backward", torch.compiler.disable(backward)),
+            patches.patched({"torch:autograd.backward": torch.compiler.disable(backward)}),
         ):
             yield
 

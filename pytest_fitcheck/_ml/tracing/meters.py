@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Protocol
-from unittest import mock
 
+from ..._core import patches
 from ..._core.backends import CARD_TYPES, module_of
 from ..._core.errors import Unsupported
 from ..._core.native import built_once, compile_c, find_compiler
@@ -94,18 +94,14 @@ class CounterMeter:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        def reading_first(reset: Callable[..., object]) -> Callable[..., object]:
-            def read_then_reset(*args: object, **kwargs: object) -> object:
-                self.peak()
-                return reset(*args, **kwargs)
+        def read_then_reset(
+            reset: Callable[..., object], *args: object, **kwargs: object
+        ) -> object:
+            self.peak()
+            return reset(*args, **kwargs)
 
-            return read_then_reset
-
-        with contextlib.ExitStack() as stack:
-            for owner, name in compat.peak_resets(self._device_type):
-                stack.enter_context(
-                    mock.patch.object(owner, name, reading_first(getattr(owner, name)))
-                )
+        resets = compat.peak_resets(self._device_type)
+        with patches.patched({each: patches.around(each, read_then_reset) for each in resets}):
             yield
 
     def restart(self) -> None:

@@ -6,10 +6,10 @@ import contextlib
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 
+from ..._core import patches
 from ..._core.allocator.trace import TEMPORARIES, TENSOR, TRANSFERS, Allocation, Trace
 from .. import torch_compat as compat
 from .attribution import Attribution
@@ -144,7 +144,7 @@ class Tracker(compat.DispatchMode):
                 known.allocation = self.allocate(size)
             return storage
 
-        with mock.patch.object(torch.UntypedStorage, "resize_", resized):
+        with patches.patched({"torch:UntypedStorage.resize_": resized}):
             yield
 
     def charge(self, tensor: torch.Tensor) -> None:

@@ -7,12 +7,12 @@ import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, TypeVar
-from unittest import mock
 
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ..._core import patches
 from ..._core.errors import InvalidInput, unknown_name
 from ..._core.files import write_atomically
 from ..._core.units import format_size, parse_size
@@ -313,8 +313,8 @@ class Watch:
                 hook._after_backward(unscaled if self._training.scaled else loss_in(tensors))
 
         self._patches.enter_context(register_optimizer_step_post_hook(advance))
-        self._patches.enter_context(mock.patch.object(torch.amp.GradScaler, "scale", note_scaling))
-        self._patches.enter_context(mock.patch.object(torch.autograd, "backward", then_gradients))
+        self._patches.enter_context(patches.patched({"torch:amp.GradScaler.scale": note_scaling}))
+        self._patches.enter_context(patches.patched({"torch:autograd.backward": then_gradients}))
 
 
 def _root(model: nn.Module) -> dict[str, nn.Module]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from unittest import mock
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ..._core import patches
 from ..._ml import torch_compat as compat
 from ..._ml.tracing.attribution import OUTSIDE_MODULES, Attribution
 from ..._ml.tracing.operators import info_of, tensors_in
@@ -96,8 +96,8 @@ class NonFiniteDetector:
         with (
             model.register_forward_hook(check_output),
             register_optimizer_step_pre_hook(check_gradients),
-            mock.patch.object(torch.autograd, "backward", check_loss),
-            mock.patch.object(torch.amp.GradScaler, "__init__", init_at_scale_one),
+            patches.patched({"torch:autograd.backward": check_loss}),
+            patches.patched({"torch:amp.GradScaler.__init__": init_at_scale_one}),
         ):
             yield
         check_gradients()

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from unittest import mock
 
 import torch
 
+from ..._core import patches
 from ..._ml import torch_compat as compat
 from ..._ml.tracing.operators import map_tensors, tensors_in
 from .tracer import Tracer
@@ -111,20 +111,19 @@ def device_autocast(tracer: Tracer) -> Iterator[None]:
         clear()
         state.weights.clear()
 
-    patches = [
-        (torch.autocast, "__init__", initialise),
-        (torch, "set_autocast_enabled", set_enabled),
-        (torch, "clear_autocast_cache", clear_cache),
-        (torch, "is_autocast_enabled", redirected(torch.is_autocast_enabled)),
-        (torch, "get_autocast_dtype", redirected(torch.get_autocast_dtype)),
-        (torch.amp, "is_autocast_available", redirected(torch.amp.is_autocast_available)),
-        (torch.cuda.amp.common, "amp_definitely_not_available", lambda: tracer.on_cpu),
-    ]
+    replacements = {
+        "torch:autocast.__init__": initialise,
+        "torch:set_autocast_enabled": set_enabled,
+        "torch:clear_autocast_cache": clear_cache,
+        "torch:is_autocast_enabled": redirected(torch.is_autocast_enabled),
+        "torch:get_autocast_dtype": redirected(torch.get_autocast_dtype),
+        "torch:amp.is_autocast_available": redirected(torch.amp.is_autocast_available),
+        "torch:cuda.amp.common.amp_definitely_not_available": lambda: tracer.on_cpu,
+    }
     operators = compat.operators_with_kernel(f"Autocast{policy_device.upper()}")
     kernels = {operator: functools.partial(state.run, operator) for operator in operators}
     with contextlib.ExitStack() as stack:
         stack.enter_context(compat.kernels_at(compat.AUTOCAST_KEY, kernels))
         stack.callback(compat.set_key, compat.AUTOCAST_KEY, False)
-        for owner, name, replacement in patches:
-            stack.enter_context(mock.patch.object(owner, name, replacement))
+        stack.enter_context(patches.patched(replacements))
         yield

@@ -15,7 +15,7 @@ from .tracer import Tracer
 _LEAST_PAGED = 100_000  # elements
 
 
-def scaler_patches(tracer: Tracer) -> list[tuple[object, str, object]]:
+def scaler_patches(tracer: Tracer) -> dict[str, object]:
     """Return patches that disable a gradient scaler, but keep its refusal of fp16 gradients.
 
     A scaler adds no memory, and would skip steps on values that do not exist.
@@ -41,17 +41,17 @@ def scaler_patches(tracer: Tracer) -> list[tuple[object, str, object]]:
         return step(self, optimizer, *args)
 
     methods = {"__init__": disabled, "unscale_": unscale, "step": checked_step}
-    return [(GradScaler, name, method) for name, method in methods.items()]
+    return {f"torch:amp.GradScaler.{name}": method for name, method in methods.items()}
 
 
-def paging_patches(tracer: Tracer) -> list[tuple[object, str, object]]:
+def paging_patches(tracer: Tracer) -> dict[str, object]:
     """Return patches that keep paged state out of the trace, as it is out of torch's allocator.
 
     This mirrors ``get_state_buffer`` in bitsandbytes' ``optim/optimizer.py``.
     """
     module = sys.modules.get("bitsandbytes.optim.optimizer")
     if module is None:
-        return []
+        return {}
     on_card: Callable[..., torch.Tensor] = module.Optimizer8bit.get_state_buffer
 
     def state_buffer(
@@ -64,7 +64,8 @@ def paging_patches(tracer: Tracer) -> list[tuple[object, str, object]]:
         vars(state)["is_paged"] = True
         return state
 
-    return [
-        (module.Optimizer8bit, "get_state_buffer", state_buffer),
-        (module.Optimizer8bit, "prefetch_state", lambda self, parameter: None),
-    ]
+    owner = f"{module.__name__}:Optimizer8bit"
+    return {
+        f"{owner}.get_state_buffer": state_buffer,
+        f"{owner}.prefetch_state": lambda self, parameter: None,
+    }

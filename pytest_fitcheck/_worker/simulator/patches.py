@@ -7,13 +7,10 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-import transformers
-import transformers.integrations.sdpa_attention
-import transformers.masking_utils
 
+from ..._core import patches
 from ..._core.device import Device
 from ..._core.errors import Undecidable
 from ..._core.hardware.chips import chip_of
@@ -27,9 +24,6 @@ from .tracer import Tracer
 
 _META = torch.device("meta")
 
-Patch = tuple[object, str, object]
-"""An owner, the name of its attribute, and the replacement."""
-
 
 @contextlib.contextmanager
 def device_patches(tracer: Tracer, *, compiles: bool) -> Iterator[None]:
@@ -37,19 +31,17 @@ def device_patches(tracer: Tracer, *, compiles: bool) -> Iterator[None]:
 
     dynamo would trace into a replaced method, so a run that ``compiles`` keeps torch's own.
     """
-    patches = [*_device_call_patches(tracer), *_accelerator_flag_patches(tracer)]
+    replacements = _device_call_patches(tracer) | _accelerator_flag_patches(tracer)
     if not compiles:
-        patches += [*_move_patches(tracer), *_literal_patches(), *_expert_patches(tracer)]
-    with contextlib.ExitStack() as stack:
-        for owner, name, replacement in patches:
-            stack.enter_context(mock.patch.object(owner, name, replacement))
+        replacements |= _move_patches(tracer) | _literal_patches() | _expert_patches(tracer)
+    with patches.patched(replacements), contextlib.ExitStack() as stack:
         flash = functools.partial(fused_attention, mask=None, backend="flash")
         stack.enter_context(flash_attention_by(flash, tracer.note))
         stack.callback(drop_quantization_tables)
         yield
 
 
-def _move_patches(tracer: Tracer) -> list[Patch]:
+def _move_patches(tracer: Tracer) -> dict[str, object]:
     """Return patches that move tensors to meta in place of a card, and read their values back."""
     to: Callable[..., torch.Tensor] = torch.Tensor.to
     module_to: Callable[..., torch.nn.Module] = torch.nn.Module.to
@@ -82,20 +74,20 @@ def _move_patches(tracer: Tracer) -> list[Patch]:
     def format_tensor(self: torch.Tensor, spec: str) -> str:
         return str(self) if self.dim() else format(self.item(), spec)
 
-    return [
-        (torch.nn.Module, "to", move_module),
-        (torch.nn.Module, "cpu", lambda self: move_module(self, "cpu")),
-        (torch.Tensor, "to", move),
-        (torch.Tensor, "cuda", lambda self, *args, **kwargs: move(self, _META)),
-        (torch.Tensor, "cpu", lambda self, **kwargs: move(self, "cpu", **kwargs)),
-        (torch.Tensor, "pin_memory", lambda self, *args, **kwargs: self),
-        (torch.Tensor, "tolist", lambda self: to_list(read(self))),
-        (torch.Tensor, "numpy", lambda self, **kwargs: to_numpy(read(self), **kwargs)),
-        (torch.Tensor, "__format__", format_tensor),
-    ]
+    return {
+        "torch:nn.Module.to": move_module,
+        "torch:nn.Module.cpu": lambda self: move_module(self, "cpu"),
+        "torch:Tensor.to": move,
+        "torch:Tensor.cuda": lambda self, *args, **kwargs: move(self, _META),
+        "torch:Tensor.cpu": lambda self, **kwargs: move(self, "cpu", **kwargs),
+        "torch:Tensor.pin_memory": lambda self, *args, **kwargs: self,
+        "torch:Tensor.tolist": lambda self: to_list(read(self)),
+        "torch:Tensor.numpy": lambda self, **kwargs: to_numpy(read(self), **kwargs),
+        "torch:Tensor.__format__": format_tensor,
+    }
 
 
-def _literal_patches() -> list[Patch]:
+def _literal_patches() -> dict[str, object]:
     """Return patches that build tensors from Python data on the host, to keep their values."""
 
     def through_host(make: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -122,51 +114,44 @@ def _literal_patches() -> list[Patch]:
     def new_tensor(self: torch.Tensor, data: object, **kwargs: object) -> torch.Tensor:
         return tensor(data, **{"dtype": self.dtype, "device": self.device, **kwargs})
 
-    return [
+    return {
         # This method only warns, but indexes with a list, whose values cannot be followed.
-        (transformers.PreTrainedModel, "warn_if_padding_and_no_attention_mask", lambda *args: None),
-        (torch, "tensor", tensor),
-        (torch, "as_tensor", through_host(torch.as_tensor)),
-        (torch.Tensor, "new_tensor", new_tensor),
-    ]
+        "transformers:PreTrainedModel.warn_if_padding_and_no_attention_mask": lambda *args: None,
+        "torch:tensor": tensor,
+        "torch:as_tensor": through_host(torch.as_tensor),
+        "torch:Tensor.new_tensor": new_tensor,
+    }
 
 
 def _literal(tensor: torch.Tensor) -> object:
     return tensor.tolist() if tensor.is_meta else tensor
 
 
-def _accelerator_flag_patches(tracer: Tracer) -> list[Patch]:
+def _accelerator_flag_patches(tracer: Tracer) -> dict[str, object]:
     """Return patches that show transformers the target's accelerator, not this machine's.
 
     It picks attention kernels and masks by these flags.
     """
     if tracer.on_cpu:
-        return []
-    modules = (transformers.integrations.sdpa_attention, transformers.masking_utils)
-    flags = {f"_is_torch_{kind}_available": kind for kind in ("mps", "xpu", "npu")}
-    return [
-        (module, flag, kind == tracer.hardware.kind)
-        for module in modules
-        for flag, kind in flags.items()
-        if hasattr(module, flag)
-    ]
+        return {}
+    flags = [target for target in patches.declarations() if ":_is_torch_" in target]
+    own = f"_is_torch_{tracer.hardware.kind}_available"
+    return {target: target.endswith(own) for target in flags}
 
 
-def _expert_patches(tracer: Tracer) -> list[Patch]:
+def _expert_patches(tracer: Tracer) -> dict[str, object]:
     """Return patches that pick the experts' kernel for the target card.
 
     transformers' ``integrations/moe.py`` picks it by the weights' device, which here is meta.
     """
     moe = sys.modules.get("transformers.integrations.moe")
     if moe is None or not tracer.cuda_rules:
-        return []
-    patches: list[Patch] = []
-    if hasattr(moe, "_can_use_grouped_mm"):
-        patches.append((moe, "_can_use_grouped_mm", lambda *args: tracer.choose(_has_grouped_mm)))
-    if hasattr(moe, "_DEVICE_STRATEGIES"):
-        strategies = {"meta": lambda device: tracer.choose(_bandwidth_and_native_grouped_mm)}
-        patches.append((moe, "_DEVICE_STRATEGIES", {**moe._DEVICE_STRATEGIES, **strategies}))
-    return patches
+        return {}
+    strategies = {"meta": lambda device: tracer.choose(_bandwidth_and_native_grouped_mm)}
+    return {
+        f"{moe.__name__}:_can_use_grouped_mm": lambda *args: tracer.choose(_has_grouped_mm),
+        f"{moe.__name__}:_DEVICE_STRATEGIES": getattr(moe, "_DEVICE_STRATEGIES", {}) | strategies,
+    }
 
 
 def _has_grouped_mm(device: Device) -> bool:
@@ -182,30 +167,29 @@ def _capability(device: Device) -> tuple[int, int] | None:
     return device.compute_capability
 
 
-def _device_call_patches(tracer: Tracer) -> list[Patch]:
+def _device_call_patches(tracer: Tracer) -> dict[str, object]:
     """Return patches for optimizers, gradient scalers, ``torch.cuda`` and int8 on a CPU."""
 
     def nothing(*args: object, **kwargs: object) -> None:
         return None
 
-    # A CPU runs optimizers one tensor at a time, unless asked for a fused kernel.
-    patches: list[Patch] = [
-        (owner, name, lambda: ["meta"])
-        for owner, name in compat.FOREACH_DEVICE_LISTS
-        if not tracer.on_cpu or "fused" in name
-    ]
-    patches += scaler_patches(tracer)
-    if not tracer.on_cpu:
-        return [
-            *patches,
-            *paging_patches(tracer),
-            (*compat.CUDA_INITIALISER, nothing),
-            (torch.cuda, "synchronize", nothing),
-            (torch.cuda, "reset_peak_memory_stats", nothing),
-            (torch.cuda, "empty_cache", tracer.empty_cache),
-            (torch.cuda, "is_bf16_supported", lambda *args, **kwargs: True),
-            (torch.cuda, "get_device_capability", lambda *args: tracer.choose(_capability)),
-        ]
+    replacements = scaler_patches(tracer)
+    replacements["torch.optim.optimizer:_get_fused_kernels_supported_devices"] = lambda: ["meta"]
+    if not tracer.on_cpu:  # a CPU runs optimizers one tensor at a time, unless they are fused
+        for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+            replacements[f"{module}:_get_foreach_kernels_supported_devices"] = lambda: ["meta"]
+        return (
+            replacements
+            | paging_patches(tracer)
+            | {
+                "torch:cuda._lazy_init": nothing,
+                "torch:cuda.synchronize": nothing,
+                "torch:cuda.reset_peak_memory_stats": nothing,
+                "torch:cuda.empty_cache": tracer.empty_cache,
+                "torch:cuda.is_bf16_supported": lambda *args, **kwargs: True,
+                "torch:cuda.get_device_capability": lambda *args: tracer.choose(_capability),
+            }
+        )
     functions = sys.modules.get("bitsandbytes.autograd._functions")
     if functions is not None:  # bitsandbytes' matmul trains in floating point on a CPU
         integer = functions.MatMul8bitLt.apply
@@ -216,5 +200,5 @@ def _device_call_patches(tracer: Tracer) -> list[Patch]:
                 return functions.MatMul8bitFp.apply(*args)
             return integer(*args)
 
-        patches.append((functions.MatMul8bitLt, "apply", int8_product))
-    return patches
+        replacements[f"{functions.__name__}:MatMul8bitLt.apply"] = int8_product
+    return replacements

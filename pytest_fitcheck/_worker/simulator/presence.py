@@ -8,10 +8,10 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from unittest import mock
 
 import torch
 
+from ..._core import patches
 from ..._core.project import is_users_module
 
 
@@ -34,8 +34,9 @@ def cuda_present(present: bool | None) -> Iterator[set[str]]:
         return answer
 
     answers = {"is_available": present, "device_count": int(bool(present)), "current_device": 0}
-    with contextlib.ExitStack() as stack:
-        for name, pretended in answers.items():
-            stand_in = replacement_for(getattr(torch.cuda, name), pretended)
-            stack.enter_context(mock.patch.object(torch.cuda, name, stand_in))
+    replacements = {
+        f"torch:cuda.{name}": replacement_for(getattr(torch.cuda, name), pretended)
+        for name, pretended in answers.items()
+    }
+    with patches.patched(replacements):
         yield callers

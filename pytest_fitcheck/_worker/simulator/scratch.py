@@ -11,10 +11,10 @@ import inspect
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 
+from ..._core import patches
 from ..._core.device import Device
 from ..._core.hardware.chips import chip_of
 from ..._ml import torch_compat as compat
@@ -254,7 +254,7 @@ def _fuses_four_bit(
     if rule is None:
         return rows <= 4
     card = (chip_of(device).multiprocessors, *(device.compute_capability or ()))
-    with mock.patch.object(ops, "_gpu_dispatch_props", return_value=card):
+    with patches.patched({f"{ops.__name__}:_gpu_dispatch_props": lambda *args: card}):
         return bool(inspect.unwrap(rule)(0, dtype, rows, outputs, width))
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from ...._core import patches
 from ...._core.errors import Undecidable
 from ...._core.workload import Workload, has_ranks
 from ...._ml import torch_compat as compat
@@ -46,10 +46,8 @@ def fake_cluster(workload: Workload, tracker: Tracker) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if has_ranks(workload):
             # FSDP and device meshes ask ``torch.<device type>`` for streams.
-            handle = device_module(tracker)
-            stack.enter_context(mock.patch.object(torch, "meta", handle, create=True))
-            for owner, name, replacement in compat.meta_sharding_patches():
-                stack.enter_context(mock.patch.object(owner, name, replacement))
+            stack.enter_context(patches.patched({"torch:meta": device_module(tracker)}))
+            stack.enter_context(patches.patched(compat.meta_sharding_patches()))
         stack.enter_context(fake_group(workload))
         yield
 
