@@ -64,7 +64,7 @@ def built_once(
 
 def compile_c(compiler: Sequence[str], folder: Path, *arguments: str) -> None:
     """Run the compiler in a folder. If it fails, raise ``Unsupported`` with its first error."""
-    command = [*compiler, "-std=gnu11", "-fPIC", "-w", *arguments]
+    command = [*compiler, "-std=gnu11", "-D_GNU_SOURCE", "-fPIC", *arguments]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if done.returncode:
         lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from ctypes import c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 
-# What some bytes of device memory hold, as in native/virtual_gpu.h.
+# What some bytes of device memory hold, as in native/values.h.
 UNKNOWN = 0
 """Nothing of use: a kernel would have written there."""
 UNWRITTEN = 1

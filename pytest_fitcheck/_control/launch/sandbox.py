@@ -105,4 +105,4 @@ def _build(draft: Path) -> None:
         (_SHORTCUT, _NATIVE / "preloaded", ["-shared"]),
     ]:
         sources = map(str, sorted(folder.glob("*.c")))
-        compile_c(find_compiler(), draft, "-O1", "-D_GNU_SOURCE", *flags, *sources, "-o", output)
+        compile_c(find_compiler(), draft, "-O1", *flags, *sources, "-o", output)

@@ -23,14 +23,11 @@ enum {
   FUTEX_REQUEUE = 456,
 };
 
-#define PATH(position, follow) \
-  { NONE, position, NONE, follow }
-#define AT(flags, follow) \
-  { 0, 1, flags, follow }
+#define PATH(position, follow) {NONE, position, NONE, follow}
+#define AT(flags, follow) {0, 1, flags, follow}
 #define LOW(position) ((position) * sizeof(uint64_t))
 #define HIGH(position) (LOW(position) + sizeof(uint32_t))
-#define DESCRIPTOR \
-  { 0, NONE, NONE, true }
+#define DESCRIPTOR {0, NONE, NONE, true}
 
 // The most frequent come first, since both the filter and decide() search in order.
 static const struct {

@@ -259,14 +259,9 @@ static int take_a_path(Call *call, Operand operand) {
       args[3] = args[2];
       args[2] = args[1];
       return 1;
-    case SYS_fsetxattr:
-      call->number = SYS_setxattr;
-      return 0;
-    case SYS_fremovexattr:
-      call->number = SYS_removexattr;
-      return 0;
-    default:
-      return operand.path;
+    case SYS_fsetxattr: call->number = SYS_setxattr; return 0;
+    case SYS_fremovexattr: call->number = SYS_removexattr; return 0;
+    default: return operand.path;
   }
 }
 

@@ -265,8 +265,7 @@ static int check_destination(Call *call, Given *given) {
   if (error) return error;
   switch (address.any.sa_family) {
     case AF_INET:
-    case AF_INET6:
-      return check_internet(call, &address, given);
+    case AF_INET6: return check_internet(call, &address, given);
     case AF_UNIX:
       if (given->size <= sizeof(sa_family_t)) return -EINVAL;
       if (address.file.sun_path[0]) return check_socket_file(call, address.file.sun_path, given);

@@ -9,15 +9,14 @@
 typedef struct user_regs_struct Registers;
 
 #if defined(__x86_64__)
-#define ARGUMENTS(r) \
-  { &(r).rdi, &(r).rsi, &(r).rdx, &(r).r10, &(r).r8, &(r).r9 }
+#define ARGUMENTS(r) {&(r).rdi, &(r).rsi, &(r).rdx, &(r).r10, &(r).r8, &(r).r9}
 #define NUMBER(r) (r).orig_rax
 #define RESULT(r) (r).rax
 #define STACK(r) (r).rsp
 #define REPEAT(r) ((r).rip -= 2, (r).rax = (r).orig_rax)  // back over the instruction
 #elif defined(__aarch64__)
 #define ARGUMENTS(r) \
-  { (r).regs, (r).regs + 1, (r).regs + 2, (r).regs + 3, (r).regs + 4, (r).regs + 5 }
+  {(r).regs, (r).regs + 1, (r).regs + 2, (r).regs + 3, (r).regs + 4, (r).regs + 5}
 #define NUMBER(r) (r).regs[8]
 #define RESULT(r) (r).regs[0]
 #define STACK(r) (r).sp

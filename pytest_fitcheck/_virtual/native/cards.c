@@ -2,7 +2,8 @@
 //
 // A process holds a record lock on each of its rows. The kernel drops the lock however the
 // process ends, so a row without one is free.
-#include "virtual_gpu.h"
+#include "cards.h"
+
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -11,6 +12,8 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#include "findings.h"
 
 static Machine no_machine, *shared = &no_machine;
 static int file = -1, visible[MAX_VISIBLE], visible_cards = -1;
@@ -51,7 +54,8 @@ void uuid_text(int card, char text[41]) {
   uuid_of(card, bytes);
   text += sprintf(text, "GPU");
   for (int i = 0; i < 16; i++)
-    text += sprintf(text, i == 0 || i == 4 || i == 6 || i == 8 || i == 10 ? "-%02x" : "%02x", bytes[i]);
+    text +=
+        sprintf(text, i == 0 || i == 4 || i == 6 || i == 8 || i == 10 ? "-%02x" : "%02x", bytes[i]);
 }
 
 // Returns the one card that an index or the start of a UUID names, or else -1.
@@ -167,7 +171,9 @@ void fitcheck_restart_peaks(void) {
   machine();
   lock_table();
   for (int device = 0; device < visible_cards; device++) {
-    if (!own[device] || own[device]->bytes != shared->context_bytes + own[device]->has_nccl * shared->nccl_bytes) continue;
+    if (!own[device] ||
+        own[device]->bytes != shared->context_bytes + own[device]->has_nccl * shared->nccl_bytes)
+      continue;
     struct flock lock = byte_lock(1 + own[device] - shared->holders, F_UNLCK);
     fcntl(file, F_SETLK, &lock);
     own[device] = NULL;
@@ -187,7 +193,8 @@ static bool take(int device, uint64_t bytes, bool for_nccl) {
   uint64_t used = sum_usage(card, NULL, NULL) + (own[device] ? 0 : shared->context_bytes);
   uint64_t limit = shared->unlimited ? INT64_MAX : shared->total_bytes;
   bool fits = used <= limit && bytes <= limit - used;
-  if (fits && !own[device]) fits = (own[device] = claim_row(card));
+  if (fits && !own[device]) own[device] = claim_row(card);
+  fits = fits && own[device];
   if (fits) {
     own[device]->bytes += bytes;
     own[device]->has_nccl |= for_nccl;
@@ -195,7 +202,10 @@ static bool take(int device, uint64_t bytes, bool for_nccl) {
   }
   unlock_table();
   char index[16];
-  if (!fits) snprintf(index, sizeof index, "%d", card), report("full", index);
+  if (!fits) {
+    snprintf(index, sizeof index, "%d", card);
+    report("full", index);
+  }
   return fits;
 }
 

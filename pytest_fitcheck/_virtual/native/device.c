@@ -1,9 +1,14 @@
 // The card's properties, errors, streams, events and launches: CUDA's runtime and driver.
 //
 // The two interfaces number their errors and attributes alike, so most functions serve both.
-#include "virtual_gpu.h"
+#include "device.h"
+
 #include <stdio.h>
 #include <string.h>
+
+#include "cards.h"
+#include "findings.h"
+#include "values.h"
 
 __thread int current_device;
 static __thread int last_error;
@@ -15,7 +20,9 @@ int fail(int error) { return last_error = error; }
 int ready(void) {
   if (sticky_error) return fail(sticky_error);
   if (!visible_count()) return fail(cudaErrorNoDevice);
-  return has_context(current_device) || take_memory(current_device, 0) ? 0 : fail(cudaErrorMemoryAllocation);
+  return has_context(current_device) || take_memory(current_device, 0)
+             ? 0
+             : fail(cudaErrorMemoryAllocation);
 }
 
 int new_handle(void **handle) {
@@ -31,7 +38,8 @@ int cudaPeekAtLastError(void) { return sticky_error ?: last_error; }
 
 int cudaGetLastError(void) {
   int error = cudaPeekAtLastError();
-  return last_error = 0, error;
+  last_error = 0;
+  return error;
 }
 
 const char *cudaGetErrorString(int error) {
@@ -41,11 +49,13 @@ const char *cudaGetErrorString(int error) {
     case cudaErrorInvalidValue: return "invalid argument";
     case cudaErrorMemoryAllocation: return "out of memory";
     case cudaErrorInvalidConfiguration: return "invalid configuration argument";
-    case cudaErrorInvalidDeviceFunction: return "invalid device function: this build of torch is not for this card";
+    case cudaErrorInvalidDeviceFunction:
+      return "invalid device function: this build of torch is not for this card";
     case cudaErrorNoDevice: return "no CUDA-capable device is detected";
     case cudaErrorInvalidDevice: return "invalid device ordinal";
     case cudaErrorAssert: return "device-side assert triggered";
-    case cudaErrorHostMemoryNotRegistered: return "pointer does not correspond to a registered memory region";
+    case cudaErrorHostMemoryNotRegistered:
+      return "pointer does not correspond to a registered memory region";
   }
   if (error == cudaErrorNotSupported && last_lacking())
     snprintf(text, sizeof text, "the virtual GPU lacks %s", last_lacking());
@@ -56,31 +66,60 @@ const char *cudaGetErrorString(int error) {
 
 const char *cudaGetErrorName(int error) {
   switch (error) {
-#define NAMED(name) case name: return #name;
-    NAMED(cudaSuccess) NAMED(cudaErrorInvalidValue) NAMED(cudaErrorMemoryAllocation) NAMED(cudaErrorNoDevice)
-    NAMED(cudaErrorInvalidDevice) NAMED(cudaErrorAssert) NAMED(cudaErrorHostMemoryNotRegistered)
-    NAMED(cudaErrorNotSupported) NAMED(cudaErrorInvalidDeviceFunction)
+#define NAMED(name) \
+  case name: return #name
+    NAMED(cudaSuccess);
+    NAMED(cudaErrorInvalidValue);
+    NAMED(cudaErrorMemoryAllocation);
+    NAMED(cudaErrorNoDevice);
+    NAMED(cudaErrorInvalidDevice);
+    NAMED(cudaErrorAssert);
+    NAMED(cudaErrorHostMemoryNotRegistered);
+    NAMED(cudaErrorNotSupported);
+    NAMED(cudaErrorInvalidDeviceFunction);
     default: return "cudaErrorUnknown";
   }
 }
 
-int cuGetErrorString(int error, const char **text) { return *text = cudaGetErrorString(error), 0; }
-int cuGetErrorName(int error, const char **text) { return *text = cudaGetErrorName(error), 0; }
-DOES_NOTHING(cuLogsRegisterCallback) DOES_NOTHING(cuLogsUnregisterCallback)
+int cuGetErrorString(int error, const char **text) {
+  *text = cudaGetErrorString(error);
+  return 0;
+}
+int cuGetErrorName(int error, const char **text) {
+  *text = cudaGetErrorName(error);
+  return 0;
+}
+DOES_NOTHING(cuLogsRegisterCallback);
+DOES_NOTHING(cuLogsUnregisterCallback);
 
 // Devices and contexts.
 
 static int check_device(int device) {
-  return card_of(device) >= 0 ? 0 : fail(visible_count() ? cudaErrorInvalidDevice : cudaErrorNoDevice);
+  return card_of(device) >= 0 ? 0
+                              : fail(visible_count() ? cudaErrorInvalidDevice : cudaErrorNoDevice);
 }
 
 int cuInit(void) { return check_device(0); }
-int cudaGetDeviceCount(int *count) { return *count = visible_count(), check_device(0); }
-int cudaGetDevice(int *device) { return *device = current_device, check_device(current_device); }
-int cuDeviceGet(int *device, int index) { return *device = index, check_device(index); }
-int cudaDriverGetVersion(int *version) { return *version = FITCHECK_CUDA_VERSION, 0; }
-ALIAS(cuDeviceGetCount, cudaGetDeviceCount); ALIAS(cuCtxGetDevice, cudaGetDevice);
-ALIAS(cudaRuntimeGetVersion, cudaDriverGetVersion); ALIAS(cuDriverGetVersion, cudaDriverGetVersion);
+int cudaGetDeviceCount(int *count) {
+  *count = visible_count();
+  return check_device(0);
+}
+int cudaGetDevice(int *device) {
+  *device = current_device;
+  return check_device(current_device);
+}
+int cuDeviceGet(int *device, int index) {
+  *device = index;
+  return check_device(index);
+}
+int cudaDriverGetVersion(int *version) {
+  *version = FITCHECK_CUDA_VERSION;
+  return 0;
+}
+ALIAS(cuDeviceGetCount, cudaGetDeviceCount);
+ALIAS(cuCtxGetDevice, cudaGetDevice);
+ALIAS(cudaRuntimeGetVersion, cudaDriverGetVersion);
+ALIAS(cuDriverGetVersion, cudaDriverGetVersion);
 
 // From CUDA 12 on, choosing a device makes its context.
 int cudaSetDevice(int device) {
@@ -90,7 +129,10 @@ int cudaSetDevice(int device) {
 }
 
 // A context's handle is its device's index plus one.
-int cuCtxGetCurrent(intptr_t *context) { return *context = has_context(current_device) ? current_device + 1 : 0, 0; }
+int cuCtxGetCurrent(intptr_t *context) {
+  *context = has_context(current_device) ? current_device + 1 : 0;
+  return 0;
+}
 int cuCtxSetCurrent(intptr_t context) { return context ? cudaSetDevice(context - 1) : 0; }
 
 int cuDevicePrimaryCtxRetain(intptr_t *context, int device) {
@@ -99,19 +141,33 @@ int cuDevicePrimaryCtxRetain(intptr_t *context, int device) {
 }
 
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
-  return *flags = 0, *active = has_context(device), check_device(device);
+  *flags = 0;
+  *active = has_context(device);
+  return check_device(device);
 }
 
-int cuCtxGetLimit(size_t *value) { return *value = 0, 0; }
-DOES_NOTHING(cuCtxSetLimit) DOES_NOTHING(cuDevicePrimaryCtxRelease_v2) DOES_NOTHING(cudaSetDeviceFlags)
-int cudaDeviceCanAccessPeer(int *can) { return *can = 0, 0; }
+int cuCtxGetLimit(size_t *value) {
+  *value = 0;
+  return 0;
+}
+DOES_NOTHING(cuCtxSetLimit);
+DOES_NOTHING(cuDevicePrimaryCtxRelease_v2);
+DOES_NOTHING(cudaSetDeviceFlags);
+int cudaDeviceCanAccessPeer(int *can) {
+  *can = 0;
+  return 0;
+}
 
 // Limits are from the table of compute capabilities in the CUDA C++ Programming Guide.
 
 static int shared_memory(void) {  // the most that one block can ask for
   int capability = machine()->capability;
-  int kib = capability < 70 ? 48 : capability < 75 ? 96 : capability < 80 ? 64
-          : capability == 80 || capability == 87 ? 163 : capability >= 90 && capability < 120 ? 227 : 99;
+  int kib = capability < 70                        ? 48
+            : capability < 75                      ? 96
+            : capability < 80                      ? 64
+            : capability == 80 || capability == 87 ? 163
+            : capability >= 90 && capability < 120 ? 227
+                                                   : 99;
   return kib << 10;
 }
 
@@ -124,17 +180,33 @@ static int memory_clock_khz(void) { return machine()->bandwidth / 1000 / 2 / (BU
 static struct cudaDeviceProp properties_of(int device) {
   Machine *card = machine();
   struct cudaDeviceProp properties = {
-      .totalGlobalMem = card->total_bytes, .major = card->capability / 10, .minor = card->capability % 10,
-      .multiProcessorCount = card->multiprocessors, .warpSize = 32, .maxThreadsPerBlock = 1024,
+      .totalGlobalMem = card->total_bytes,
+      .major = card->capability / 10,
+      .minor = card->capability % 10,
+      .multiProcessorCount = card->multiprocessors,
+      .warpSize = 32,
+      .maxThreadsPerBlock = 1024,
       .maxThreadsPerMultiProcessor = threads_per_multiprocessor(),
       .maxBlocksPerMultiProcessor = threads_per_multiprocessor() / 64,
-      .maxThreadsDim = {1024, 1024, 64}, .maxGridSize = {INT32_MAX, 65535, 65535},
-      .sharedMemPerBlock = 48 << 10, .sharedMemPerBlockOptin = shared_memory(),
+      .maxThreadsDim = {1024, 1024, 64},
+      .maxGridSize = {INT32_MAX, 65535, 65535},
+      .sharedMemPerBlock = 48 << 10,
+      .sharedMemPerBlockOptin = shared_memory(),
       .sharedMemPerMultiprocessor = shared_memory() + (card->capability >= 80 ? 1024 : 0),
-      .regsPerBlock = 65536, .regsPerMultiprocessor = 65536, .totalConstMem = 64 << 10,
-      .l2CacheSize = 4 << 20, .memoryBusWidth = BUS_BITS, .textureAlignment = 512, .memPitch = INT32_MAX,
-      .unifiedAddressing = 1, .cooperativeLaunch = 1, .concurrentKernels = 1, .managedMemory = 1,
-      .canMapHostMemory = 1, .streamPrioritiesSupported = 1, .pciBusID = card_of(device),
+      .regsPerBlock = 65536,
+      .regsPerMultiprocessor = 65536,
+      .totalConstMem = 64 << 10,
+      .l2CacheSize = 4 << 20,
+      .memoryBusWidth = BUS_BITS,
+      .textureAlignment = 512,
+      .memPitch = INT32_MAX,
+      .unifiedAddressing = 1,
+      .cooperativeLaunch = 1,
+      .concurrentKernels = 1,
+      .managedMemory = 1,
+      .canMapHostMemory = 1,
+      .streamPrioritiesSupported = 1,
+      .pciBusID = card_of(device),
       .integrated = card->integrated};
   memcpy(properties.name, card->name, sizeof card->name);
   uuid_of(card_of(device), (unsigned char *)properties.uuid.bytes);
@@ -150,7 +222,8 @@ int cudaGetDeviceProperties_v2(struct cudaDeviceProp *properties, int device) {
 }
 #else
 int cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device) {
-  return *properties = properties_of(device), check_device(device);
+  *properties = properties_of(device);
+  return check_device(device);
 }
 #endif
 
@@ -158,19 +231,38 @@ int cudaDeviceGetAttribute(int *value, int attribute, int device) {
   enum { VIRTUAL_MEMORY_MANAGEMENT = 102 };  // the driver's alone
   struct cudaDeviceProp p = properties_of(device);
   switch (attribute) {
-#define IS(name, answer) case cudaDevAttr##name: *value = answer; break;
-    IS(ComputeCapabilityMajor, p.major) IS(ComputeCapabilityMinor, p.minor)
-    IS(MultiProcessorCount, p.multiProcessorCount) IS(WarpSize, p.warpSize)
-    IS(MaxThreadsPerBlock, p.maxThreadsPerBlock) IS(MaxThreadsPerMultiProcessor, p.maxThreadsPerMultiProcessor)
-    IS(MaxBlocksPerMultiprocessor, p.maxBlocksPerMultiProcessor)
-    IS(MaxBlockDimX, p.maxThreadsDim[0]) IS(MaxBlockDimY, p.maxThreadsDim[1]) IS(MaxBlockDimZ, p.maxThreadsDim[2])
-    IS(MaxGridDimX, p.maxGridSize[0]) IS(MaxGridDimY, p.maxGridSize[1]) IS(MaxGridDimZ, p.maxGridSize[2])
-    IS(MaxSharedMemoryPerBlock, p.sharedMemPerBlock) IS(MaxSharedMemoryPerBlockOptin, p.sharedMemPerBlockOptin)
-    IS(MaxSharedMemoryPerMultiprocessor, p.sharedMemPerMultiprocessor)
-    IS(MaxRegistersPerBlock, p.regsPerBlock) IS(MaxRegistersPerMultiprocessor, p.regsPerMultiprocessor)
-    IS(L2CacheSize, p.l2CacheSize) IS(GlobalMemoryBusWidth, BUS_BITS) IS(MemoryClockRate, memory_clock_khz())
-    IS(Integrated, p.integrated) IS(ClockRate, 1500000) IS(PciBusId, p.pciBusID) IS(UnifiedAddressing, 1) IS(CooperativeLaunch, 1)
-    IS(ConcurrentKernels, 1) IS(ManagedMemory, 1) IS(CanMapHostMemory, 1) IS(StreamPrioritiesSupported, 1)
+#define IS(name, answer) \
+  case cudaDevAttr##name: *value = answer; break
+    IS(ComputeCapabilityMajor, p.major);
+    IS(ComputeCapabilityMinor, p.minor);
+    IS(MultiProcessorCount, p.multiProcessorCount);
+    IS(WarpSize, p.warpSize);
+    IS(MaxThreadsPerBlock, p.maxThreadsPerBlock);
+    IS(MaxThreadsPerMultiProcessor, p.maxThreadsPerMultiProcessor);
+    IS(MaxBlocksPerMultiprocessor, p.maxBlocksPerMultiProcessor);
+    IS(MaxBlockDimX, p.maxThreadsDim[0]);
+    IS(MaxBlockDimY, p.maxThreadsDim[1]);
+    IS(MaxBlockDimZ, p.maxThreadsDim[2]);
+    IS(MaxGridDimX, p.maxGridSize[0]);
+    IS(MaxGridDimY, p.maxGridSize[1]);
+    IS(MaxGridDimZ, p.maxGridSize[2]);
+    IS(MaxSharedMemoryPerBlock, p.sharedMemPerBlock);
+    IS(MaxSharedMemoryPerBlockOptin, p.sharedMemPerBlockOptin);
+    IS(MaxSharedMemoryPerMultiprocessor, p.sharedMemPerMultiprocessor);
+    IS(MaxRegistersPerBlock, p.regsPerBlock);
+    IS(MaxRegistersPerMultiprocessor, p.regsPerMultiprocessor);
+    IS(L2CacheSize, p.l2CacheSize);
+    IS(GlobalMemoryBusWidth, BUS_BITS);
+    IS(MemoryClockRate, memory_clock_khz());
+    IS(Integrated, p.integrated);
+    IS(ClockRate, 1500000);
+    IS(PciBusId, p.pciBusID);
+    IS(UnifiedAddressing, 1);
+    IS(CooperativeLaunch, 1);
+    IS(ConcurrentKernels, 1);
+    IS(ManagedMemory, 1);
+    IS(CanMapHostMemory, 1);
+    IS(StreamPrioritiesSupported, 1);
     case VIRTUAL_MEMORY_MANAGEMENT: *value = 1; break;
     default: *value = 0;  // the rest ask whether the card has some feature
   }
@@ -178,21 +270,34 @@ int cudaDeviceGetAttribute(int *value, int attribute, int device) {
 }
 ALIAS(cuDeviceGetAttribute, cudaDeviceGetAttribute);
 
-int cuDeviceGetName(char *name, int room, int device) { return snprintf(name, room, "%s", machine()->name), check_device(device); }
-int cuDeviceTotalMem_v2(size_t *bytes, int device) { return *bytes = machine()->total_bytes, check_device(device); }
+int cuDeviceGetName(char *name, int room, int device) {
+  snprintf(name, room, "%s", machine()->name);
+  return check_device(device);
+}
+int cuDeviceTotalMem_v2(size_t *bytes, int device) {
+  *bytes = machine()->total_bytes;
+  return check_device(device);
+}
 
 int cudaDeviceGetPCIBusId(char *text, int room, int device) {
-  return snprintf(text, room, "0000:%02X:00.0", card_of(device)), check_device(device);
+  snprintf(text, room, "0000:%02X:00.0", card_of(device));
+  return check_device(device);
 }
 
 // Streams and events. All work is done when its call returns, so there is nothing to wait for.
 
 int cudaDeviceSynchronize(void) { return ready(); }
-ALIAS(cudaStreamSynchronize, cudaDeviceSynchronize); ALIAS(cudaStreamQuery, cudaDeviceSynchronize);
-ALIAS(cudaEventSynchronize, cudaDeviceSynchronize); ALIAS(cuCtxSynchronize, cudaDeviceSynchronize);
+ALIAS(cudaStreamSynchronize, cudaDeviceSynchronize);
+ALIAS(cudaStreamQuery, cudaDeviceSynchronize);
+ALIAS(cudaEventSynchronize, cudaDeviceSynchronize);
+ALIAS(cuCtxSynchronize, cudaDeviceSynchronize);
 ALIAS(cuStreamSynchronize, cudaDeviceSynchronize);
-DOES_NOTHING(cudaEventQuery) DOES_NOTHING(cudaStreamWaitEvent) DOES_NOTHING(cudaStreamDestroy)
-DOES_NOTHING(cudaThreadExchangeStreamCaptureMode) DOES_NOTHING(cudaProfilerStart) DOES_NOTHING(cudaProfilerStop)
+DOES_NOTHING(cudaEventQuery);
+DOES_NOTHING(cudaStreamWaitEvent);
+DOES_NOTHING(cudaStreamDestroy);
+DOES_NOTHING(cudaThreadExchangeStreamCaptureMode);
+DOES_NOTHING(cudaProfilerStart);
+DOES_NOTHING(cudaProfilerStop);
 
 // A stream's handle holds its priority in the low bits.
 int cudaStreamCreateWithPriority(uintptr_t *stream, unsigned flags, int priority) {
@@ -202,26 +307,44 @@ int cudaStreamCreateWithPriority(uintptr_t *stream, unsigned flags, int priority
 }
 int cudaStreamCreate(uintptr_t *stream) { return cudaStreamCreateWithPriority(stream, 0, 0); }
 ALIAS(cudaStreamCreateWithFlags, cudaStreamCreate);
-int cudaStreamGetPriority(uintptr_t stream, int *priority) { return *priority = stream < 16 ? 0 : -(int)(stream % 16), 0; }
-int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { return *least = 0, *greatest = -5, 0; }
+int cudaStreamGetPriority(uintptr_t stream, int *priority) {
+  *priority = stream < 16 ? 0 : -(int)(stream % 16);
+  return 0;
+}
+int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
+  *least = 0;
+  *greatest = -5;
+  return 0;
+}
 
-int cudaStreamIsCapturing(void *stream, int *status) { return *status = cudaStreamCaptureStatusNone, 0; }
-ALIAS(cudaStreamGetCaptureInfo, cudaStreamIsCapturing); ALIAS(cudaStreamGetCaptureInfo_v2, cudaStreamIsCapturing);
+int cudaStreamIsCapturing(void *stream, int *status) {
+  *status = cudaStreamCaptureStatusNone;
+  return 0;
+}
+ALIAS(cudaStreamGetCaptureInfo, cudaStreamIsCapturing);
+ALIAS(cudaStreamGetCaptureInfo_v2, cudaStreamIsCapturing);
 
-int cudaLaunchHostFunc(void *stream, void (*function)(void *), void *data) { return function(data), 0; }
+int cudaLaunchHostFunc(void *stream, void (*function)(void *), void *data) {
+  function(data);
+  return 0;
+}
 
 int cudaStreamAddCallback(void *stream, void (*function)(void *, int, void *), void *data) {
-  return function(stream, sticky_error, data), 0;
+  function(stream, sticky_error, data);
+  return 0;
 }
 
 int cudaEventCreate(void **event) { return new_handle(event); }
 ALIAS(cudaEventCreateWithFlags, cudaEventCreate);
-DOES_NOTHING(cudaEventRecord) DOES_NOTHING(cudaEventRecordWithFlags) DOES_NOTHING(cudaEventDestroy)
+DOES_NOTHING(cudaEventRecord);
+DOES_NOTHING(cudaEventRecordWithFlags);
+DOES_NOTHING(cudaEventDestroy);
 
 // Every kernel takes equally long, so an autotuner always keeps its first candidate.
 int cudaEventElapsedTime(float *milliseconds) {
   report("timed", "events");
-  return *milliseconds = 1, 0;
+  *milliseconds = 1;
+  return 0;
 }
 
 // Modules and launches.
@@ -230,29 +353,47 @@ void **__cudaRegisterFatBinary(void) {
   static void *binary;
   return &binary;
 }
-DOES_NOTHING(__cudaRegisterFatBinaryEnd) DOES_NOTHING(__cudaUnregisterFatBinary) DOES_NOTHING(__cudaRegisterFunction)
-DOES_NOTHING(__cudaRegisterVar) DOES_NOTHING(__cudaRegisterManagedVar) DOES_NOTHING(__cudaInitModule)
-DOES_NOTHING(__cudaPushCallConfiguration) DOES_NOTHING(__cudaPopCallConfiguration)
-DOES_NOTHING(cudaFuncSetAttribute) DOES_NOTHING(cudaFuncSetCacheConfig) DOES_NOTHING(cudaKernelSetAttributeForDevice)
-DOES_NOTHING(cuFuncSetAttribute) DOES_NOTHING(cuFuncSetCacheConfig) DOES_NOTHING(cudaMemcpyToSymbol)
-DOES_NOTHING(cuModuleUnload) DOES_NOTHING(cudaLibraryUnload)
-DOES_NOTHING(cuTensorMapEncodeTiled) DOES_NOTHING(cuTensorMapEncodeIm2col)  // only kernels read the map
+DOES_NOTHING(__cudaRegisterFatBinaryEnd);
+DOES_NOTHING(__cudaUnregisterFatBinary);
+DOES_NOTHING(__cudaRegisterFunction);
+DOES_NOTHING(__cudaRegisterVar);
+DOES_NOTHING(__cudaRegisterManagedVar);
+DOES_NOTHING(__cudaInitModule);
+DOES_NOTHING(__cudaPushCallConfiguration);
+DOES_NOTHING(__cudaPopCallConfiguration);
+DOES_NOTHING(cudaFuncSetAttribute);
+DOES_NOTHING(cudaFuncSetCacheConfig);
+DOES_NOTHING(cudaKernelSetAttributeForDevice);
+DOES_NOTHING(cuFuncSetAttribute);
+DOES_NOTHING(cuFuncSetCacheConfig);
+DOES_NOTHING(cudaMemcpyToSymbol);
+DOES_NOTHING(cuModuleUnload);
+DOES_NOTHING(cudaLibraryUnload);
+DOES_NOTHING(cuTensorMapEncodeTiled);
+DOES_NOTHING(cuTensorMapEncodeIm2col);  // only kernels read the map
 
 int cuModuleLoad(void **module) { return new_handle(module); }
-ALIAS(cuModuleLoadData, cuModuleLoad); ALIAS(cuModuleLoadDataEx, cuModuleLoad); ALIAS(cuModuleGetFunction, cuModuleLoad);
-ALIAS(cudaLibraryLoadData, cuModuleLoad); ALIAS(cudaLibraryGetKernel, cuModuleLoad); ALIAS(__cudaGetKernel, cuModuleLoad);
+ALIAS(cuModuleLoadData, cuModuleLoad);
+ALIAS(cuModuleLoadDataEx, cuModuleLoad);
+ALIAS(cuModuleGetFunction, cuModuleLoad);
+ALIAS(cudaLibraryLoadData, cuModuleLoad);
+ALIAS(cudaLibraryGetKernel, cuModuleLoad);
+ALIAS(__cudaGetKernel, cuModuleLoad);
 
 // Wheels hold code for a few capabilities, and a card runs the nearest below its own.
 // CUB refuses a kernel whose capability it was not compiled for.
 static int compiled_capability(void) {
   int capability = machine()->capability;
-  return capability == 75 ? 75 : capability / 10 == 8 && capability >= 86 ? 86 : capability / 10 * 10;
+  return capability == 75                           ? 75
+         : capability / 10 == 8 && capability >= 86 ? 86
+                                                    : capability / 10 * 10;
 }
 
 int cudaFuncGetAttributes(struct cudaFuncAttributes *attributes) {
   // Newer releases lengthen the struct, so only the fields that every caller has are written.
   memset(attributes, 0, offsetof(struct cudaFuncAttributes, preferredShmemCarveout));
-  attributes->maxThreadsPerBlock = 1024, attributes->numRegs = 32;
+  attributes->maxThreadsPerBlock = 1024;
+  attributes->numRegs = 32;
   attributes->ptxVersion = attributes->binaryVersion = compiled_capability();
   attributes->maxDynamicSharedSizeBytes = shared_memory();
   return 0;
@@ -260,26 +401,40 @@ int cudaFuncGetAttributes(struct cudaFuncAttributes *attributes) {
 
 int cuFuncGetAttribute(int *value, int attribute) {
   enum { MAX_THREADS_PER_BLOCK = 0, NUM_REGS = 4 };
-  return *value = attribute == MAX_THREADS_PER_BLOCK ? 1024 : attribute == NUM_REGS ? 32 : 0, 0;
+  *value = attribute == MAX_THREADS_PER_BLOCK ? 1024 : attribute == NUM_REGS ? 32 : 0;
+  return 0;
 }
 
 // Threads alone bound the occupancy, since a kernel's registers are not known.
 int cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, void *kernel, int threads) {
-  return *blocks = threads_per_multiprocessor() / (threads < 64 ? 64 : threads) ?: 1, 0;
+  *blocks = threads_per_multiprocessor() / (threads < 64 ? 64 : threads) ?: 1;
+  return 0;
 }
-ALIAS(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, cudaOccupancyMaxActiveBlocksPerMultiprocessor);
+ALIAS(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags,
+      cudaOccupancyMaxActiveBlocksPerMultiprocessor);
 ALIAS(cuOccupancyMaxActiveBlocksPerMultiprocessor, cudaOccupancyMaxActiveBlocksPerMultiprocessor);
-int cuOccupancyMaxActiveClusters(int *clusters) { return *clusters = 1, 0; }
+int cuOccupancyMaxActiveClusters(int *clusters) {
+  *clusters = 1;
+  return 0;
+}
 
-static int launch(void **arguments) { return kernel_launched(arguments), ready(); }
+static int launch(void **arguments) {
+  kernel_launched(arguments);
+  return ready();
+}
 
-int cudaLaunchKernel(void *kernel, dim3 grid, dim3 block, void **arguments) { return launch(arguments); }
-int cudaLaunchKernelExC(void *configuration, void *kernel, void **arguments) { return launch(arguments); }
-ALIAS(__cudaLaunchKernel, cudaLaunchKernel); ALIAS(cudaLaunchCooperativeKernel, cudaLaunchKernel);
+int cudaLaunchKernel(void *kernel, dim3 grid, dim3 block, void **arguments) {
+  return launch(arguments);
+}
+int cudaLaunchKernelExC(void *configuration, void *kernel, void **arguments) {
+  return launch(arguments);
+}
+ALIAS(__cudaLaunchKernel, cudaLaunchKernel);
+ALIAS(cudaLaunchCooperativeKernel, cudaLaunchKernel);
 ALIAS(cuLaunchKernelEx, cudaLaunchKernelExC);
 
-int cuLaunchKernel(void *kernel, int x, int y, int z, int width, int height, int depth, int shared_bytes,
-                   void *stream, void **arguments) {
+int cuLaunchKernel(void *kernel, int x, int y, int z, int width, int height, int depth,
+                   int shared_bytes, void *stream, void **arguments) {
   return launch(arguments);
 }
 ALIAS(cuLaunchCooperativeKernel, cuLaunchKernel);

@@ -1,5 +1,6 @@
-// The log of what a run did that a real card would have done otherwise. machine.py reads it.
-#include "virtual_gpu.h"
+// The log of what a run did that a real card would have done otherwise. findings.py reads it.
+#include "findings.h"
+
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -37,7 +38,8 @@ void fitcheck_forget_findings(void) { count = 0; }
 
 // Names a function that is not implemented, and returns the error for it to fail with.
 int lacks(const char *function, int error) {
-  report("lacks", lacking = function);
+  lacking = function;
+  report("lacks", function);
   return error;
 }
 

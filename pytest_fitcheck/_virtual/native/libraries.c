@@ -1,40 +1,61 @@
 // The parts of cuBLAS and cuDNN whose answers torch acts on. stubs.py generates the rest.
 //
 // Each operation has one algorithm, which takes no workspace.
-#include "virtual_gpu.h"
 #include <stdlib.h>
 #include <string.h>
 
+#include "device.h"
+#include "findings.h"
+
 size_t cublasLtGetVersion(void) { return FITCHECK_CUBLAS_VERSION; }
-int cublasGetVersion_v2(void *handle, int *version) { return *version = FITCHECK_CUBLAS_VERSION, 0; }
-int cublasGetMathMode(void *handle, int *mode) { return *mode = 0, 0; }
+int cublasGetVersion_v2(void *handle, int *version) {
+  *version = FITCHECK_CUBLAS_VERSION;
+  return 0;
+}
+int cublasGetMathMode(void *handle, int *mode) {
+  *mode = 0;
+  return 0;
+}
 ALIAS(cublasGetPointerMode_v2, cublasGetMathMode);
 
 // torch gives cuBLASLt a workspace from its own allocator, so that one is counted.
-int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void *b, void *c, void *d,
-                                   void *preference, int wanted, void *results, int *count) {
+int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void *b, void *c,
+                                   void *d, void *preference, int wanted, void *results,
+                                   int *count) {
   enum { RESULT_BYTES = 96 };  // cublasLtMatmulHeuristicResult_t
   memset(results, 0, RESULT_BYTES);
-  return *count = 1, 0;
+  *count = 1;
+  return 0;
 }
 
-int cufftCreate(int *plan) { return *plan = 1, 0; }
+int cufftCreate(int *plan) {
+  *plan = 1;
+  return 0;
+}
 
 size_t cudnnGetVersion(void) { return FITCHECK_CUDNN_VERSION; }
 size_t cudnnGetCudartVersion(void) { return FITCHECK_CUDA_VERSION; }
 void cudnnGetLastErrorString(char *text) { *text = 0; }
-int cudnnGetStream(void *handle, void **stream) { return *stream = NULL, 0; }
+int cudnnGetStream(void *handle, void **stream) {
+  *stream = NULL;
+  return 0;
+}
 
 int cudnnGetProperty(int part, int *value) {
   int version = FITCHECK_CUDNN_VERSION;
-  return *value = part == 0 ? version / 10000 : part == 1 ? version / 100 % 100 : version % 100, 0;
+  *value = part == 0 ? version / 10000 : part == 1 ? version / 100 % 100 : version % 100;
+  return 0;
 }
 
-const char *cudnnGetErrorString(int error) { return cudaGetErrorString(error ? cudaErrorNotSupported : 0); }
-ALIAS(cusparseGetErrorString, cudnnGetErrorString); ALIAS(cublasGetStatusString, cudnnGetErrorString);
+const char *cudnnGetErrorString(int error) {
+  return cudaGetErrorString(error ? cudaErrorNotSupported : 0);
+}
+ALIAS(cusparseGetErrorString, cudnnGetErrorString);
+ALIAS(cublasGetStatusString, cudnnGetErrorString);
 
 // The graph interface, for convolutions and attention. A list has one engine, or is empty.
-int cudnnBackendGetAttribute(void *descriptor, int name, int type, int64_t room, int64_t *count, void *values) {
+int cudnnBackendGetAttribute(void *descriptor, int name, int type, int64_t room, int64_t *count,
+                             void *values) {
   enum { INT64 = 3, DESCRIPTOR = 15, INT32 = 23 };
   bool number = type == INT64 || type == INT32;
   if (values && room && number) memset(values, 0, type == INT64 ? 8 : 4);
@@ -42,34 +63,57 @@ int cudnnBackendGetAttribute(void *descriptor, int name, int type, int64_t room,
   return 0;
 }
 
-int cudnnBackendExecute(void) { return report("uncounted", "cuDNN's workspace"), ready(); }
+int cudnnBackendExecute(void) {
+  report("uncounted", "cuDNN's workspace");
+  return ready();
+}
 
 // torch reads back the shapes of a recurrent layer's weights, so these descriptors keep theirs.
 
-typedef struct { int type, rank, sizes[8]; } Tensor;
-typedef struct { int cell, biases, directions, type, inputs, hidden, projected, layers; } Recurrent;
+typedef struct {
+  int type, rank, sizes[8];
+} Tensor;
+typedef struct {
+  int cell, biases, directions, type, inputs, hidden, projected, layers;
+} Recurrent;
 
-int cudnnCreateTensorDescriptor(Tensor **tensor) { return !(*tensor = calloc(1, sizeof(Tensor))); }
-int cudnnCreateRNNDescriptor(Recurrent **layer) { return !(*layer = calloc(1, sizeof(Recurrent))); }
-int cudnnDestroyTensorDescriptor(void *descriptor) { return free(descriptor), 0; }
+int cudnnCreateTensorDescriptor(Tensor **tensor) {
+  *tensor = calloc(1, sizeof(Tensor));
+  return !*tensor;
+}
+int cudnnCreateRNNDescriptor(Recurrent **layer) {
+  *layer = calloc(1, sizeof(Recurrent));
+  return !*layer;
+}
+int cudnnDestroyTensorDescriptor(void *descriptor) {
+  free(descriptor);
+  return 0;
+}
 ALIAS(cudnnDestroyRNNDescriptor, cudnnDestroyTensorDescriptor);
 
 int cudnnSetTensorNdDescriptor(Tensor *tensor, int type, int rank, const int *sizes) {
-  *tensor = (Tensor){type, rank < 8 ? rank : 8};
+  *tensor = (Tensor){.type = type, .rank = rank < 8 ? rank : 8};
   memcpy(tensor->sizes, sizes, tensor->rank * sizeof(int));
   return 0;
 }
 
-int cudnnGetTensorNdDescriptor(Tensor *tensor, int room, int *type, int *rank, int *sizes, int *strides) {
-  *type = tensor->type, *rank = tensor->rank;
+int cudnnGetTensorNdDescriptor(Tensor *tensor, int room, int *type, int *rank, int *sizes,
+                               int *strides) {
+  *type = tensor->type;
+  *rank = tensor->rank;
   for (int i = tensor->rank - 1, stride = 1; i >= 0; stride *= tensor->sizes[i--])
-    if (i < room) sizes[i] = tensor->sizes[i], strides[i] = stride;
+    if (i < room) {
+      sizes[i] = tensor->sizes[i];
+      strides[i] = stride;
+    }
   return 0;
 }
 
-int cudnnSetRNNDescriptor_v8(Recurrent *layer, int algorithm, int cell, int biases, int bidirectional, int input_mode,
-                             int type, int precision, int math, int inputs, int hidden, int projected, int layers) {
-  *layer = (Recurrent){cell, biases, bidirectional ? 2 : 1, type, inputs, hidden, projected ?: hidden, layers};
+int cudnnSetRNNDescriptor_v8(Recurrent *layer, int algorithm, int cell, int biases,
+                             int bidirectional, int input_mode, int type, int precision, int math,
+                             int inputs, int hidden, int projected, int layers) {
+  *layer = (Recurrent){cell,   biases, bidirectional ? 2 : 1, type,
+                       inputs, hidden, projected ?: hidden,   layers};
   return 0;
 }
 
@@ -88,8 +132,10 @@ static size_t element_bytes(const Recurrent *layer) {
 static Tensor matrix_shape(const Recurrent *layer, int pass, int matrix) {
   int inputs = pass < layer->directions ? layer->inputs : layer->projected * layer->directions;
   if (matrix < 2 * gates(layer))
-    return (Tensor){layer->type, 3, {1, layer->hidden, matrix < gates(layer) ? inputs : layer->projected}};
-  return (Tensor){layer->type, 3, {1, layer->projected == layer->hidden ? 0 : layer->projected, layer->hidden}};
+    return (Tensor){
+        layer->type, 3, {1, layer->hidden, matrix < gates(layer) ? inputs : layer->projected}};
+  return (Tensor){
+      layer->type, 3, {1, layer->projected == layer->hidden ? 0 : layer->projected, layer->hidden}};
 }
 
 static size_t matrix_offset(const Recurrent *layer, int pass, int matrix) {
@@ -104,15 +150,18 @@ static size_t matrix_offset(const Recurrent *layer, int pass, int matrix) {
 // The biases follow all matrices. torch asks for two for each gate, or for none.
 static size_t bias_offset(const Recurrent *layer, int pass, int matrix) {
   size_t before = layer->biases ? pass * 2 * gates(layer) + matrix : 0;
-  return matrix_offset(layer, layer->layers * layer->directions, 0) + before * layer->hidden * element_bytes(layer);
+  return matrix_offset(layer, layer->layers * layer->directions, 0) +
+         before * layer->hidden * element_bytes(layer);
 }
 
 int cudnnGetRNNWeightSpaceSize(void *handle, Recurrent *layer, size_t *bytes) {
-  return *bytes = bias_offset(layer, layer->layers * layer->directions, 0), 0;
+  *bytes = bias_offset(layer, layer->layers * layer->directions, 0);
+  return 0;
 }
 
-int cudnnGetRNNWeightParams(void *handle, Recurrent *layer, int pass, size_t bytes, char *weights, int matrix,
-                            Tensor *shape, char **address, Tensor *bias_shape, char **bias_address) {
+int cudnnGetRNNWeightParams(void *handle, Recurrent *layer, int pass, size_t bytes, char *weights,
+                            int matrix, Tensor *shape, char **address, Tensor *bias_shape,
+                            char **bias_address) {
   bool biased = layer->biases && matrix < 2 * gates(layer);
   if (shape) *shape = matrix_shape(layer, pass, matrix);
   if (address) *address = weights + matrix_offset(layer, pass, matrix);
@@ -121,8 +170,10 @@ int cudnnGetRNNWeightParams(void *handle, Recurrent *layer, int pass, size_t byt
   return 0;
 }
 
-int cudnnGetRNNTempSpaceSizes(void *handle, void *layer, int training, void *input, size_t *workspace, size_t *reserve) {
-  report("uncounted", training ? "cuDNN's workspace and reserve space for recurrent layers" : "cuDNN's workspace");
+int cudnnGetRNNTempSpaceSizes(void *handle, void *layer, int training, void *input,
+                              size_t *workspace, size_t *reserve) {
+  report("uncounted", training ? "cuDNN's workspace and reserve space for recurrent layers"
+                               : "cuDNN's workspace");
   if (workspace) *workspace = 0;
   if (reserve) *reserve = 0;
   return 0;

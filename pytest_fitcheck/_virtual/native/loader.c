@@ -1,8 +1,9 @@
 // Sends every look-up of the driver to this library, so that a real card is never reached.
-#include "virtual_gpu.h"
 #include <dlfcn.h>
 #include <stdio.h>
 #include <string.h>
+
+#include "findings.h"
 
 __attribute__((noinline)) static const char *own_path(void) {
   Dl_info self;
@@ -24,7 +25,8 @@ void *dlopen(const char *path, int flags) {
 
 static int look_up(const char *name, void **function, int *status) {
   *function = dlsym(dlopen("libcuda.so.1", RTLD_LAZY), name);
-  if (status) *status = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
+  if (status)
+    *status = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
   return 0;
 }
 
@@ -32,7 +34,8 @@ int cudaGetDriverEntryPoint(const char *name, void **function, uint64_t flags, i
   return look_up(name, function, status);
 }
 
-int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *status) {
+int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags,
+                        int *status) {
   return look_up(name, function, status);
 }
 ALIAS(cudaGetDriverEntryPointByVersion, cuGetProcAddress_v2);
@@ -46,7 +49,12 @@ int cuGetExportTable(void) {
   const char *path = dladdr(__builtin_return_address(0), &caller) ? caller.dli_fname : "a library";
   // NVRTC still compiles, and torch's profiler goes on without CUPTI. Both allocate the same.
   if (!strncmp(basename(path), "libnvrtc", 8)) return cudaErrorNotSupported;
-  if (!strncmp(basename(path), "libcupti", 8)) return report("timed", "profiler"), cudaErrorNotSupported;
-  snprintf(text, sizeof text, "the driver's private interface, which the CUDA runtime inside %.80s needs", basename(path));
+  if (!strncmp(basename(path), "libcupti", 8)) {
+    report("timed", "profiler");
+    return cudaErrorNotSupported;
+  }
+  snprintf(text, sizeof text,
+           "the driver's private interface, which the CUDA runtime inside %.80s needs",
+           basename(path));
   return lacks(text, cudaErrorNotSupported);
 }

@@ -1,44 +1,40 @@
 // Device memory, which is address space. Only the pages of small tensors are ever touched.
-#include "virtual_gpu.h"
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { PAGE = 2 << 20 };  // the driver's granularity
+#include "arena.h"
+#include "cards.h"
+#include "device.h"
+#include "findings.h"
+#include "values.h"
+
 enum Kind { ALLOCATED, RESERVED, MANAGED };
 
-typedef struct { char *start; size_t bytes, charged; int device, kind; } Segment;
-typedef struct { Segment *items; size_t count; } Segments;  // from the highest address down
+typedef struct {
+  char *start;
+  size_t bytes, charged;
+  int device, kind;
+} Segment;
+typedef struct {
+  Segment *items;
+  size_t count;
+} Segments;  // from the highest address down
 
-static char *arena;
-static size_t arena_bytes;
 static Segments segments, pinned;
 static bool unlimited;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-
-// One range for all cards makes addresses repeatable. They decide ties in torch's allocator.
-static void reserve_arena(void) {
-  int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  for (size_t bytes = (size_t)16 << 40; !arena && bytes >= (size_t)64 << 30; bytes /= 2) {
-    char *start = mmap(NULL, bytes + PAGE, PROT_READ | PROT_WRITE, flags, -1, 0);
-    if (start == MAP_FAILED) continue;
-    madvise(start, bytes + PAGE, MADV_NOHUGEPAGE);
-    madvise(start, bytes + PAGE, MADV_DONTDUMP);
-    arena = start + -(uintptr_t)start % PAGE;
-    arena_bytes = bytes;
-  }
-}
-
-bool on_device(const void *address) { return (size_t)((const char *)address - arena) < arena_bytes; }
 
 // While this is on, requests are granted whatever the capacity, to learn what a run would need.
 void fitcheck_ignore_capacity(int on) { unlimited = on; }
 
 static void insert(Segments *list, size_t index, Segment segment) {
-  if (!(list->items = realloc(list->items, (list->count + 1) * sizeof segment))) abort();
-  memmove(list->items + index + 1, list->items + index, (list->count++ - index) * sizeof segment);
+  list->items = realloc(list->items, (list->count + 1) * sizeof segment);
+  if (!list->items) abort();
+  memmove(list->items + index + 1, list->items + index, (list->count - index) * sizeof segment);
+  list->count++;
   list->items[index] = segment;
 }
 
@@ -49,7 +45,10 @@ static Segment find(Segments *list, const char *address, bool remove) {
   for (Segment *item = list->items, *end = item + list->count; item < end && !found.start; item++) {
     if (address < item->start || address >= item->start + item->bytes) continue;
     found = *item;
-    if (remove) memmove(item, item + 1, (end - item - 1) * sizeof found), list->count--;
+    if (remove) {
+      memmove(item, item + 1, (end - item - 1) * sizeof found);
+      list->count--;
+    }
   }
   pthread_mutex_unlock(&mutex);
   return found;
@@ -58,21 +57,27 @@ static Segment find(Segments *list, const char *address, bool remove) {
 // Takes the highest gap that is large enough, as mmap does for the driver.
 static int place(void **address, Segment segment) {
   pthread_mutex_lock(&mutex);
-  if (!arena) reserve_arena();
-  char *top = arena + arena_bytes;
+  Arena arena = reserved_arena();
+  char *top = arena.start + arena.bytes;
   size_t index = 0;
   for (Segment *next = segments.items; index < segments.count; top = next++->start, index++)
     if ((size_t)(top - (next->start + next->bytes)) >= segment.bytes) break;
-  bool fits = (size_t)(top - arena) >= segment.bytes;
-  if (fits) *address = segment.start = top - segment.bytes, insert(&segments, index, segment);
+  bool fits = (size_t)(top - arena.start) >= segment.bytes;
+  if (fits) {
+    *address = segment.start = top - segment.bytes;
+    insert(&segments, index, segment);
+  }
   pthread_mutex_unlock(&mutex);
   if (fits) return 0;
-  if (!unlimited && !machine()->unlimited) report("lacks", "address space (ulimit -v or vm.overcommit_memory may limit it)");
+  if (!unlimited && !machine()->unlimited)
+    report("lacks", "address space (ulimit -v or vm.overcommit_memory may limit it)");
   return_memory(segment.device, segment.charged);
   return fail(cudaErrorMemoryAllocation);
 }
 
-static size_t whole_pages(size_t bytes) { return bytes > SIZE_MAX - PAGE ? bytes : (bytes + PAGE - 1) / PAGE * PAGE; }
+static size_t whole_pages(size_t bytes) {
+  return bytes > SIZE_MAX - PAGE ? bytes : (bytes + PAGE - 1) / PAGE * PAGE;
+}
 
 static void discard(char *start, size_t bytes) {
   fitcheck_mark(start, bytes, UNKNOWN);
@@ -105,8 +110,12 @@ int cudaFree(void *address) {
   return_memory(segment.device, segment.charged);
   return 0;
 }
-ALIAS(cuMemAlloc, cudaMalloc); ALIAS(cuMemAlloc_v2, cudaMalloc); ALIAS(ncclMemAlloc, cudaMalloc);
-ALIAS(cuMemFree, cudaFree); ALIAS(cuMemFree_v2, cudaFree); ALIAS(ncclMemFree, cudaFree);
+ALIAS(cuMemAlloc, cudaMalloc);
+ALIAS(cuMemAlloc_v2, cudaMalloc);
+ALIAS(ncclMemAlloc, cudaMalloc);
+ALIAS(cuMemFree, cudaFree);
+ALIAS(cuMemFree_v2, cudaFree);
+ALIAS(ncclMemFree, cudaFree);
 
 int cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
   int error = ready();
@@ -115,7 +124,8 @@ int cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
   *free_bytes = *total_bytes - card_usage(card_of(current_device), NULL, NULL);
   return 0;
 }
-ALIAS(cuMemGetInfo, cudaMemGetInfo); ALIAS(cuMemGetInfo_v2, cudaMemGetInfo);
+ALIAS(cuMemGetInfo, cudaMemGetInfo);
+ALIAS(cuMemGetInfo_v2, cudaMemGetInfo);
 
 // expandable_segments reserves addresses, and makes memory apart from them.
 
@@ -126,7 +136,8 @@ int cuMemCreate(Segment **handle, size_t bytes, const int properties[4]) {
   int device = properties[3];  // CUmemAllocationProp.location.id
   if (card_of(device) < 0) return cudaErrorInvalidDevice;
   if (!take_memory(device, unlimited ? 0 : bytes)) return cudaErrorMemoryAllocation;
-  if (!(*handle = malloc(sizeof(Segment)))) abort();
+  *handle = malloc(sizeof(Segment));
+  if (!*handle) abort();
   **handle = (Segment){.charged = unlimited ? 0 : bytes, .device = device};
   return 0;
 }
@@ -137,10 +148,18 @@ int cuMemRelease(Segment *handle) {
   return 0;
 }
 
-int cuMemUnmap(char *start, size_t bytes) { return discard(start, bytes), 0; }
-int cuMemGetAllocationGranularity(size_t *bytes) { return *bytes = PAGE, 0; }
-DOES_NOTHING(cuMemMap) DOES_NOTHING(cuMemSetAccess)
-DOES_NOTHING(cudaMemPrefetchAsync) DOES_NOTHING(cudaMemAdvise)
+int cuMemUnmap(char *start, size_t bytes) {
+  discard(start, bytes);
+  return 0;
+}
+int cuMemGetAllocationGranularity(size_t *bytes) {
+  *bytes = PAGE;
+  return 0;
+}
+DOES_NOTHING(cuMemMap);
+DOES_NOTHING(cuMemSetAccess);
+DOES_NOTHING(cudaMemPrefetchAsync);
+DOES_NOTHING(cudaMemAdvise);
 
 // Pinned memory is ordinary memory that is remembered as pinned.
 
@@ -148,7 +167,8 @@ int cudaHostRegister(void *address, size_t bytes) {
   int error = ready();
   if (error) return error;
   pthread_mutex_lock(&mutex);
-  insert(&pinned, pinned.count, (Segment){address, bytes ?: 1, .device = current_device});
+  insert(&pinned, pinned.count,
+         (Segment){.start = address, .bytes = bytes ?: 1, .device = current_device});
   pthread_mutex_unlock(&mutex);
   return 0;
 }
@@ -165,18 +185,27 @@ int cudaHostAlloc(void **address, size_t bytes) {
 }
 ALIAS(cudaMallocHost, cudaHostAlloc);
 
-int cudaFreeHost(void *address) { return free(find(&pinned, address, true).start), 0; }
-int cudaHostGetDevicePointer(void **on_card, void *address) { return *on_card = address, 0; }
+int cudaFreeHost(void *address) {
+  free(find(&pinned, address, true).start);
+  return 0;
+}
+int cudaHostGetDevicePointer(void **on_card, void *address) {
+  *on_card = address;
+  return 0;
+}
 
 int cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, void *address) {
   Segment segment = find(on_device(address) ? &segments : &pinned, address, false);
   bool managed = segment.kind == MANAGED;
-  *attributes = (struct cudaPointerAttributes){
-      !segment.start ? cudaMemoryTypeUnregistered : !on_device(address) ? cudaMemoryTypeHost
-                                                  : managed ? cudaMemoryTypeManaged : cudaMemoryTypeDevice,
-      segment.start ? segment.device : cudaInvalidDeviceId,
-      segment.start ? address : NULL,
-      on_device(address) && !managed ? NULL : address};
+  *attributes = (struct cudaPointerAttributes){.type = cudaMemoryTypeUnregistered,
+                                               .device = cudaInvalidDeviceId};
+  if (segment.start) {
+    enum cudaMemoryType on_card = managed ? cudaMemoryTypeManaged : cudaMemoryTypeDevice;
+    attributes->type = on_device(address) ? on_card : cudaMemoryTypeHost;
+    attributes->device = segment.device;
+    attributes->devicePointer = address;
+  }
+  if (managed || !on_device(address)) attributes->hostPointer = address;
   return 0;
 }
 
@@ -187,9 +216,9 @@ int cuPointerGetAttribute(void *value, int attribute, void *address) {
   cudaPointerGetAttributes(&found, address);
   if (found.type == cudaMemoryTypeUnregistered) return cudaErrorInvalidValue;
   switch (attribute) {
-    case MEMORY_TYPE: return *(int *)value = on_device(address) ? 2 : 1, 0;
-    case DEVICE_POINTER: return *(void **)value = address, 0;
-    case DEVICE_ORDINAL: return *(int *)value = found.device, 0;
+    case MEMORY_TYPE: *(int *)value = on_device(address) ? 2 : 1; return 0;
+    case DEVICE_POINTER: *(void **)value = address; return 0;
+    case DEVICE_ORDINAL: *(int *)value = found.device; return 0;
     default: return lacks(__func__, cudaErrorNotSupported);
   }
 }
@@ -216,24 +245,32 @@ int cudaMemcpy(void *to, const void *from, size_t bytes) {
   } else if (on_device(from) && thread.count_to_read >= 0 && bytes <= sizeof(int64_t)) {
     memcpy(to, &thread.count_to_read, bytes);  // the size of a result, as kernels.py worked it out
   } else {
-    if (state >= ASSUMED) memmove(to, from, bytes); else fitcheck_clear_host(to, bytes);
+    if (state >= ASSUMED)
+      memmove(to, from, bytes);
+    else
+      fitcheck_clear_host(to, bytes);
     if (state < INEXACT && !thread.in_operator) report("assumed", "a copy from outside torch");
     if (state == INEXACT && !thread.in_operator) report("uncertain", "");
   }
   return 0;
 }
 ALIAS(cudaMemcpyAsync, cudaMemcpy);
-ALIAS(cuMemcpyHtoD_v2, cudaMemcpy); ALIAS(cuMemcpyDtoH_v2, cudaMemcpy); ALIAS(cuMemcpyDtoD_v2, cudaMemcpy);
+ALIAS(cuMemcpyHtoD_v2, cudaMemcpy);
+ALIAS(cuMemcpyDtoH_v2, cudaMemcpy);
+ALIAS(cuMemcpyDtoD_v2, cudaMemcpy);
 
 int cudaMemcpyPeer(void *to, int to_device, const void *from, int from_device, size_t bytes) {
   return cudaMemcpy(to, from, bytes);
 }
 ALIAS(cudaMemcpyPeerAsync, cudaMemcpyPeer);
 
-int cudaMemcpy2D(char *to, size_t to_pitch, const char *from, size_t from_pitch, size_t width, size_t rows) {
+int cudaMemcpy2D(char *to, size_t to_pitch, const char *from, size_t from_pitch, size_t width,
+                 size_t rows) {
   int error = 0;
-  if (rows && on_device(to) && to_pitch * rows > MAX_VALUE_BYTES)
-    return fitcheck_mark(to, to_pitch * (rows - 1) + width, UNKNOWN), ready();
+  if (rows && on_device(to) && to_pitch * rows > MAX_VALUE_BYTES) {
+    fitcheck_mark(to, to_pitch * (rows - 1) + width, UNKNOWN);
+    return ready();
+  }
   for (size_t row = 0; row < rows && !error; row++)
     error = cudaMemcpy(to + row * to_pitch, from + row * from_pitch, width);
   return error;

@@ -1,5 +1,6 @@
 // Messages between ranks, as files in the machine's folder. Only real bytes travel.
-#include "virtual_gpu.h"
+#include "messages.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -8,6 +9,9 @@
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
+
+#include "arena.h"
+#include "values.h"
 
 enum { PATH = 4096, SECONDS_UNTIL_NAMED = 1 };
 
@@ -20,7 +24,8 @@ void fitcheck_allow_waiting(double seconds) {
 }
 
 static char *path_of(char path[PATH], const char *kind, uint64_t key) {
-  snprintf(path, PATH, "%s/%s-%016llx", getenv("FITCHECK_VIRTUAL_GPU") ?: "", kind, (unsigned long long)key);
+  snprintf(path, PATH, "%s/%s-%016llx", getenv("FITCHECK_VIRTUAL_GPU") ?: "", kind,
+           (unsigned long long)key);
   return path;
 }
 
@@ -30,11 +35,13 @@ uint64_t hashed(uint64_t key, uint64_t number) {
   return key;
 }
 
-static bool write_file(const char *kind, uint64_t key, const void *head, size_t head_bytes, const void *rest, size_t bytes) {
+static bool write_file(const char *kind, uint64_t key, const void *head, size_t head_bytes,
+                       const void *rest, size_t bytes) {
   char draft[PATH], path[PATH];
   FILE *file = fopen(path_of(draft, "draft", key), "we");
   if (!file) return false;
-  bool whole = fwrite(head, 1, head_bytes, file) == head_bytes && (!bytes || fwrite(rest, 1, bytes, file) == bytes);
+  bool whole = fwrite(head, 1, head_bytes, file) == head_bytes &&
+               (!bytes || fwrite(rest, 1, bytes, file) == bytes);
   return !fclose(file) && whole && !rename(draft, path_of(path, kind, key));
 }
 
@@ -52,16 +59,20 @@ static bool has_ended(uint64_t group, int rank) {
   bool known = fread(&pid, sizeof pid, 1, file);
   fclose(file);
   snprintf(path, PATH, "/proc/%d/stat", pid);
-  if (!(file = fopen(path, "re"))) return known && kill(pid, 0) && errno == ESRCH;
+  file = fopen(path, "re");
+  if (!file) return known && kill(pid, 0) && errno == ESRCH;
   known = fscanf(file, "%*d (%*[^)]) %c", &state) == 1;
   fclose(file);
   return known && state == 'Z';
 }
 
-static uint64_t key_of(Route route) { return hashed(hashed(hashed(route.group, route.from), route.to), route.number); }
+static uint64_t key_of(Route route) {
+  return hashed(hashed(hashed(route.group, route.from), route.to), route.number);
+}
 
 bool post_message(Route route, const char *call, const void *start, size_t bytes) {
-  Message head = {.bytes = bytes, .state = on_device(start) || !bytes ? fitcheck_state(start, bytes) : REAL};
+  Message head = {.bytes = bytes,
+                  .state = on_device(start) || !bytes ? fitcheck_state(start, bytes) : REAL};
   if (bytes > MAX_VALUE_BYTES || head.state < ASSUMED) head.state = UNKNOWN;
   snprintf(head.call, sizeof head.call, "%s", call);
   return write_file("message", key_of(route), &head, sizeof head, start, head.state ? bytes : 0);
@@ -78,13 +89,17 @@ static FILE *wait_for(const char *path, Route route, const char *call, char *fai
   char text[MAX_FAILURE / 2], named[PATH] = "";
   double start = now();
   FILE *file;
-  snprintf(text, sizeof text, "rank %d waited for rank %d in %s", route.world_to, route.world_from, call);
+  snprintf(text, sizeof text, "rank %d waited for rank %d in %s", route.world_to, route.world_from,
+           call);
   for (bool ended = false; !(file = fopen(path, "re")) && !*failure;) {
     double waited = now() - start, limit = timeout_seconds ?: 600;
-    if (ended) snprintf(failure, MAX_FAILURE, "%s, but that rank has ended", text);
-    else if (waited > limit) snprintf(failure, MAX_FAILURE, "%s until the group's timeout of %g s", text, limit);
+    if (ended)
+      snprintf(failure, MAX_FAILURE, "%s, but that rank has ended", text);
+    else if (waited > limit)
+      snprintf(failure, MAX_FAILURE, "%s until the group's timeout of %g s", text, limit);
     ended = waited > 0.1 && has_ended(route.group, route.from);  // it may have posted just before
-    if (waited > SECONDS_UNTIL_NAMED && !*named && write_file("waiting", key_of(route), text, strlen(text), NULL, 0))
+    if (waited > SECONDS_UNTIL_NAMED && !*named &&
+        write_file("waiting", key_of(route), text, strlen(text), NULL, 0))
       path_of(named, "waiting", key_of(route));
     usleep(waited < 0.04 ? 50 + waited * 250000 : 10000);
   }
@@ -102,12 +117,15 @@ Message *take_message(Route route, const char *call, char failure[MAX_FAILURE]) 
   if (!file) return NULL;
   bool whole = fread(&head, sizeof head, 1, file);
   size_t bytes = whole && head.state ? head.bytes : 0;
-  if (!(message = malloc(sizeof head + bytes))) abort();
+  message = malloc(sizeof head + bytes);
+  if (!message) abort();
   *message = head;
   if (fread(message->content, 1, bytes, file) != bytes) message->state = UNKNOWN;
   fclose(file);
   unlink(path);
   if (!strcmp(head.call, call)) return message;
-  snprintf(failure, MAX_FAILURE, "rank %d called %s where rank %d called %s", route.world_to, call, route.world_from, head.call);
-  return free(message), NULL;
+  snprintf(failure, MAX_FAILURE, "rank %d called %s where rank %d called %s", route.world_to, call,
+           route.world_from, head.call);
+  free(message);
+  return NULL;
 }

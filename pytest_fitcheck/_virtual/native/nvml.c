@@ -1,13 +1,19 @@
 // NVML, which lists every card whether it is visible or not. A card's handle is its index plus one.
-#include "virtual_gpu.h"
-#include <stdio.h>
 #include <sched.h>
+#include <stdio.h>
 #include <string.h>
+
+#include "cards.h"
 
 enum { INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
 
-DOES_NOTHING(nvmlInit) DOES_NOTHING(nvmlInit_v2) DOES_NOTHING(nvmlInitWithFlags) DOES_NOTHING(nvmlShutdown)
-const char *nvmlErrorString(int error) { return error ? "Not supported by the virtual GPU" : "Success"; }
+DOES_NOTHING(nvmlInit);
+DOES_NOTHING(nvmlInit_v2);
+DOES_NOTHING(nvmlInitWithFlags);
+DOES_NOTHING(nvmlShutdown);
+const char *nvmlErrorString(int error) {
+  return error ? "Not supported by the virtual GPU" : "Success";
+}
 
 static int give_text(char *out, unsigned room, const char *text) {
   return (unsigned)snprintf(out, room, "%s", text) < room ? 0 : INSUFFICIENT_SIZE;
@@ -17,57 +23,88 @@ static int give_text(char *out, unsigned room, const char *text) {
 int nvmlSystemGetDriverVersion(char *out, unsigned room) {
   return give_text(out, room, FITCHECK_CUDA_VERSION >= 13000 ? "580.0" : "570.0");
 }
-int nvmlSystemGetCudaDriverVersion(int *version) { return *version = FITCHECK_CUDA_VERSION, 0; }
+int nvmlSystemGetCudaDriverVersion(int *version) {
+  *version = FITCHECK_CUDA_VERSION;
+  return 0;
+}
 ALIAS(nvmlSystemGetCudaDriverVersion_v2, nvmlSystemGetCudaDriverVersion);
 
-int nvmlDeviceGetCount(unsigned *count) { return *count = machine()->count, 0; }
+int nvmlDeviceGetCount(unsigned *count) {
+  *count = machine()->count;
+  return 0;
+}
 ALIAS(nvmlDeviceGetCount_v2, nvmlDeviceGetCount);
 
 int nvmlDeviceGetHandleByIndex(unsigned index, intptr_t *handle) {
-  return *handle = index + 1, index < machine()->count ? 0 : INVALID_ARGUMENT;
+  *handle = index + 1;
+  return index < machine()->count ? 0 : INVALID_ARGUMENT;
 }
 ALIAS(nvmlDeviceGetHandleByIndex_v2, nvmlDeviceGetHandleByIndex);
 
 int nvmlDeviceGetHandleByPciBusId_v2(const char *address, intptr_t *handle) {
   unsigned bus;
-  return sscanf(address, "%*x:%x", &bus) == 1 ? nvmlDeviceGetHandleByIndex(bus, handle) : INVALID_ARGUMENT;
+  return sscanf(address, "%*x:%x", &bus) == 1 ? nvmlDeviceGetHandleByIndex(bus, handle)
+                                              : INVALID_ARGUMENT;
 }
 
 int nvmlDeviceGetUUID(intptr_t handle, char *out, unsigned room) {
   char uuid[41];
-  return uuid_text(handle - 1, uuid), give_text(out, room, uuid);
+  uuid_text(handle - 1, uuid);
+  return give_text(out, room, uuid);
 }
 
 int nvmlDeviceGetHandleByUUID(const char *wanted, intptr_t *handle) {
   char uuid[41];
-  for (unsigned card = 0; card < machine()->count; card++)
-    if (uuid_text(card, uuid), !strcmp(uuid, wanted)) return nvmlDeviceGetHandleByIndex(card, handle);
+  for (unsigned card = 0; card < machine()->count; card++) {
+    uuid_text(card, uuid);
+    if (!strcmp(uuid, wanted)) return nvmlDeviceGetHandleByIndex(card, handle);
+  }
   return NOT_FOUND;
 }
 
-int nvmlDeviceGetIndex(intptr_t handle, unsigned *index) { return *index = handle - 1, 0; }
-int nvmlDeviceGetName(intptr_t handle, char *out, unsigned room) { return give_text(out, room, machine()->name); }
-
-int nvmlDeviceGetCudaComputeCapability(intptr_t handle, int *major, int *minor) {
-  return *major = machine()->capability / 10, *minor = machine()->capability % 10, 0;
+int nvmlDeviceGetIndex(intptr_t handle, unsigned *index) {
+  *index = handle - 1;
+  return 0;
+}
+int nvmlDeviceGetName(intptr_t handle, char *out, unsigned room) {
+  return give_text(out, room, machine()->name);
 }
 
+int nvmlDeviceGetCudaComputeCapability(intptr_t handle, int *major, int *minor) {
+  *major = machine()->capability / 10;
+  *minor = machine()->capability % 10;
+  return 0;
+}
+
+typedef struct {
+  uint64_t total, free, used;
+} Memory;
+typedef struct {
+  unsigned version;
+  uint64_t total, reserved, free, used;
+} Memory2;
+
 // The total is torch's, since the catalogue does not have the driver's own reserve.
-int nvmlDeviceGetMemoryInfo(intptr_t handle, struct { uint64_t total, free, used; } *memory) {
+int nvmlDeviceGetMemoryInfo(intptr_t handle, Memory *memory) {
   memory->total = machine()->total_bytes;
   memory->used = card_usage(handle - 1, NULL, NULL);
   memory->free = memory->total - memory->used;
   return machine()->integrated ? NOT_SUPPORTED : 0;
 }
 
-int nvmlDeviceGetMemoryInfo_v2(intptr_t handle, struct { unsigned version; uint64_t total, reserved, free, used; } *memory) {
-  memory->total = machine()->total_bytes, memory->reserved = 0;
+int nvmlDeviceGetMemoryInfo_v2(intptr_t handle, Memory2 *memory) {
+  memory->total = machine()->total_bytes;
+  memory->reserved = 0;
   memory->used = card_usage(handle - 1, NULL, NULL);
   memory->free = memory->total - memory->used;
   return machine()->integrated ? NOT_SUPPORTED : 0;
 }
 
-typedef struct { unsigned pid; uint64_t bytes; unsigned instance, compute_instance; } Process;
+typedef struct {
+  unsigned pid;
+  uint64_t bytes;
+  unsigned instance, compute_instance;
+} Process;
 
 // The first version's records end before the instances.
 static int list_processes(intptr_t handle, unsigned *room, char *records, size_t record_bytes) {
@@ -76,8 +113,10 @@ static int list_processes(intptr_t handle, unsigned *room, char *records, size_t
   card_usage(handle - 1, holders, &count);
   bool fits = count <= *room;
   for (unsigned i = 0; fits && i < count; i++)
-    memcpy(records + i * record_bytes, &(Process){holders[i].pid, holders[i].bytes, ~0u, ~0u}, record_bytes);
-  return *room = count, fits ? 0 : INSUFFICIENT_SIZE;
+    memcpy(records + i * record_bytes, &(Process){holders[i].pid, holders[i].bytes, ~0u, ~0u},
+           record_bytes);
+  *room = count;
+  return fits ? 0 : INSUFFICIENT_SIZE;
 }
 
 int nvmlDeviceGetComputeRunningProcesses(intptr_t handle, unsigned *room, char *records) {
@@ -89,9 +128,13 @@ int nvmlDeviceGetComputeRunningProcesses_v2(intptr_t handle, unsigned *room, cha
 }
 ALIAS(nvmlDeviceGetComputeRunningProcesses_v3, nvmlDeviceGetComputeRunningProcesses_v2);
 
-int nvmlDeviceGetGraphicsRunningProcesses_v3(intptr_t handle, unsigned *count) { return *count = 0, 0; }
+int nvmlDeviceGetGraphicsRunningProcesses_v3(intptr_t handle, unsigned *count) {
+  *count = 0;
+  return 0;
+}
 
 // Every core is as near to a virtual card as any other.
 int nvmlDeviceGetCpuAffinity(intptr_t handle, unsigned words, unsigned long *cores) {
-  return memset(cores, 0, words * sizeof *cores), sched_getaffinity(0, words * sizeof *cores, (cpu_set_t *)cores) < 0 ? NOT_SUPPORTED : 0;
+  memset(cores, 0, words * sizeof *cores);
+  return sched_getaffinity(0, words * sizeof *cores, (cpu_set_t *)cores) < 0 ? NOT_SUPPORTED : 0;
 }

@@ -2,12 +2,18 @@
 //
 // States belong to addresses, not to tensors, so that copies and kernels which bypass torch's
 // dispatcher can change them too.
-#include "virtual_gpu.h"
+#include "values.h"
+
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
-typedef struct { uintptr_t start, end; int state; } Range;
+#include "arena.h"
+
+typedef struct {
+  uintptr_t start, end;
+  int state;
+} Range;
 
 __thread Thread thread = {0, -1};
 static Range *ranges;  // sorted and disjoint; what none covers is UNKNOWN
@@ -23,12 +29,17 @@ static size_t first_after(uintptr_t address) {
   size_t low = 0, high = count;
   while (low < high) {
     size_t middle = (low + high) / 2;
-    if (ranges[middle].end <= address) low = middle + 1; else high = middle;
+    if (ranges[middle].end <= address)
+      low = middle + 1;
+    else
+      high = middle;
   }
   return low;
 }
 
-static size_t bytes_held(Range range) { return range.state >= ASSUMED ? range.end - range.start : 0; }
+static size_t bytes_held(Range range) {
+  return range.state >= ASSUMED ? range.end - range.start : 0;
+}
 
 static void mark(uintptr_t start, uintptr_t end, int state) {
   size_t first = first_after(start), last = first, made = 0;
@@ -39,9 +50,17 @@ static void mark(uintptr_t start, uintptr_t end, int state) {
   if (state != UNKNOWN) pieces[made++] = (Range){start, end, state};
   if (first < last && ranges[last - 1].end > end)
     pieces[made++] = (Range){end, ranges[last - 1].end, ranges[last - 1].state};
-  if (count + 3 > room && !(ranges = realloc(ranges, (room = 2 * room + 64) * sizeof(Range)))) abort();
-  if (made != last - first) memmove(ranges + first + made, ranges + last, (count - last) * sizeof(Range));
-  for (size_t i = 0; i < made; i++) held_bytes += bytes_held(ranges[first + i] = pieces[i]);
+  if (count + 3 > room) {
+    room = 2 * room + 64;
+    ranges = realloc(ranges, room * sizeof(Range));
+    if (!ranges) abort();
+  }
+  if (made != last - first)
+    memmove(ranges + first + made, ranges + last, (count - last) * sizeof(Range));
+  for (size_t i = 0; i < made; i++) {
+    ranges[first + i] = pieces[i];
+    held_bytes += bytes_held(pieces[i]);
+  }
   count += made - (last - first);
 }
 
@@ -80,7 +99,8 @@ void fitcheck_assume(char *start, size_t bytes, const char *element, size_t size
     uintptr_t stop = covered ? ranges[i].end : i < count ? ranges[i].start : end;
     if (stop > end) stop = end;
     if (!covered || ranges[i].state < ASSUMED) {
-      for (uintptr_t byte = at; byte < stop; byte++) *(char *)byte = element[(byte - (uintptr_t)start) % size];
+      for (uintptr_t byte = at; byte < stop; byte++)
+        *(char *)byte = element[(byte - (uintptr_t)start) % size];
       mark(at, stop, ASSUMED);
     }
     at = stop;
@@ -95,7 +115,8 @@ static void doubt_tensor(uintptr_t address) {
   size_t i = first_after(address);
   if (i == count || ranges[i].start > address) return;
   // A tensor that was written in parts has several ranges.
-  do doubt(ranges + i++); while (i < count && ranges[i].start == ranges[i - 1].end && ranges[i].start % 512);
+  do doubt(ranges + i++);
+  while (i < count && ranges[i].start == ranges[i - 1].end && ranges[i].start % 512);
 }
 
 // Returns false for a result on the host, which a library that computes nothing cannot give.
@@ -115,7 +136,8 @@ static bool on_stack(const void *address) {
     pthread_attr_getstack(&attributes, (void **)&bottom, &size);
     pthread_attr_destroy(&attributes);
   }
-  return address >= __builtin_frame_address(0) && (const char *)address + sizeof(void *) <= bottom + size;
+  return address >= __builtin_frame_address(0) &&
+         (const char *)address + sizeof(void *) <= bottom + size;
 }
 
 // Doubts every tensor that a kernel from outside the dispatcher was given (Triton, bitsandbytes).
@@ -127,13 +149,15 @@ void kernel_launched(void **arguments) {
   enum { MAX_ARGUMENTS = 512, MAX_STRUCT = 4096 };
   if (thread.in_operator) return;
   int found = 0;
-  while (found < MAX_ARGUMENTS && on_stack(arguments + found) && on_stack(arguments[found])) found++;
+  while (found < MAX_ARGUMENTS && on_stack(arguments + found) && on_stack(arguments[found]))
+    found++;
   pthread_mutex_lock(&mutex);
   for (size_t i = 0; !found && i < count; i++) doubt(ranges + i);
   for (int i = 0; i < found; i++) {
     char *start = arguments[i], *end = start + MAX_STRUCT + 1;
     for (int other = 0; other < found; other++)
-      if ((char *)arguments[other] > start && (char *)arguments[other] < end) end = arguments[other];
+      if ((char *)arguments[other] > start && (char *)arguments[other] < end)
+        end = arguments[other];
     if (end > start + MAX_STRUCT) end = start + sizeof(void *);
     for (char *word = start; word + sizeof(void *) <= end; word += sizeof(void *)) {
       void *address;

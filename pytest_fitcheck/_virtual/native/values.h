@@ -1,0 +1,14 @@
+// Which bytes hold what a card would hold. runtime.py explains the states.
+#pragma once
+#include "common.h"
+
+enum State { UNKNOWN, UNWRITTEN, ALL_FALSE, ALL_TRUE, ASSUMED, INEXACT, REAL };
+enum { MAX_VALUE_BYTES = 8 << 20 };
+typedef struct {
+  int64_t in_operator, count_to_read;
+} Thread;
+INTERNAL extern __thread Thread thread;
+int fitcheck_state(const void *start, size_t bytes);
+void fitcheck_mark(const void *start, size_t bytes, int state);
+INTERNAL void kernel_launched(void **arguments);
+INTERNAL bool library_writes(const void *address);
