@@ -1,7 +1,8 @@
 """Opening a text file in the compression and the encoding that it was saved in.
 
-chardet is not used because it takes Windows-1251 files for Windows-1252, finds no encoding for a
-Windows-1252 file that ends in Ctrl-Z, and must hold a whole file in memory to see a late accent.
+chardet 7 and charset-normalizer 3 are not used. Limited to these encodings, chardet takes a UTF-8
+file with one stray byte for Windows-1252, and so would miscount it. charset-normalizer either does
+that with Windows-1251, or finds no encoding for a short Western table.
 """
 
 from __future__ import annotations
