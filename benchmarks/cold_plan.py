@@ -1,12 +1,8 @@
-"""A plan with nothing cached, beside an earlier release: python benchmarks/cold_plan.py CHECKOUT
-
-CHECKOUT is a clone at the release to compare with. Without one, only this tree is timed.
-"""
+"""A plan with nothing cached, under two probes: python benchmarks/cold_plan.py"""
 
 from __future__ import annotations
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -27,7 +23,6 @@ CASES = {
     "generate_8b": '"8B", mode="generate", batch_size=8, seq_len=1024, new_tokens=256',
     "qlora_70b": '"70B", lora=16, precision="nf4", batch_size=2, seq_len=1024',
 }
-HERE = Path(__file__).resolve().parent.parent
 
 
 def write_suite(folder: Path) -> None:
@@ -43,34 +38,20 @@ def write_suite(folder: Path) -> None:
     (folder / "test_plan.py").write_text("\n".join(["import pytest", *tests]))
 
 
-def plan(folder: Path, source: Path, probe: str) -> tuple[float, list[tuple[object, ...]]]:
-    """Return the seconds that a plan takes with the fitcheck in ``source``, and its verdicts."""
+def plan(folder: Path, probe: str) -> float:
+    """Return the seconds that a plan takes."""
     command = [sys.executable, "-m", "pytest", "-pno:cacheprovider", "-pno:randomly"]
     command += ["--fitcheck-plan", "--fitcheck-target=t4,l4,a100-80gb", f"--fitcheck-probe={probe}"]
-    environment = {**os.environ, "PYTHONPATH": str(source)}
     start = time.perf_counter()
-    subprocess.run(
-        [*command, "--fitcheck-json=plan.json"],
-        cwd=folder,
-        env=environment,
-        check=True,
-        capture_output=True,
-    )
-    seconds, cases = time.perf_counter() - start, json.loads((folder / "plan.json").read_text())
-    return seconds, [(c["nodeid"], c["target"], c["verdict"], c["changes"]) for c in cases["cases"]]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    return time.perf_counter() - start
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         write_suite(folder := Path(name))
-        seconds, verdicts = plan(folder, HERE, "simulate")
-        print(f"simulate: {seconds:.1f} s", flush=True)
-        for checkout in sys.argv[1:]:
-            before, earlier = plan(folder, Path(checkout).resolve(), "simulate")
-            print(f"the earlier release: {before:.1f} s ({before / seconds:.2f} times as long)")
-            differing = [pair for pair in zip(earlier, verdicts, strict=True) if pair[0] != pair[1]]
-            print(f"{len(differing)} of {len(verdicts)} verdicts differ", *differing, sep="\n")
-        print(f"auto: {plan(folder, HERE, 'auto')[0]:.1f} s")
+        for probe in ("simulate", "auto"):
+            print(f"{probe}: {plan(folder, probe):.1f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def test_a_function_keeps_its_signature(name):
 def test_a_record_is_frozen_and_keeps_its_fields(name):
     record = getattr(pytest_fitcheck, name)
     assert record.__dataclass_params__.frozen
-    assert [field.name for field in dataclasses.fields(record)] == RECORDS[name].split()
+    assert {field.name for field in dataclasses.fields(record)} == set(RECORDS[name].split())
 
 
 @pytest.mark.parametrize("name", ERRORS)

@@ -1,1 +1,1 @@
-"""Running a test's own body on virtual cards: measuring it, and doing without real values."""
+"""What runs in the child pytest, which collects on virtual cards and records bodies."""

@@ -1,1 +1,1 @@
-"""Shared types and small utilities. Nothing here imports pytest or torch."""
+"""What every process may import: types, the protocol, and small utilities. It has no torch."""

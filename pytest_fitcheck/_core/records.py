@@ -115,7 +115,7 @@ class GradientRecord(TypedDict):
 
 
 class Watched(TypedDict):
-    """What a test's layer hooks found. ``_watch/summary.py`` makes it."""
+    """What a test's layer hooks found. ``_ml/watch/summary.py`` makes it."""
 
     alerts: list[AlertRecord]
     alert_count: int

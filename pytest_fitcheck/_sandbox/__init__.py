@@ -1,1 +1,1 @@
-"""The sandbox, which keeps a dry run from changing anything outside itself."""
+"""What runs in a sandbox: the patches of each Python process, and the supervisor's C."""

@@ -1,1 +1,1 @@
-"""The virtual GPU: a CUDA runtime that launches nothing, and dry runs on top of it."""
+"""What runs in any process on virtual cards: the wrapped kernels, and the C runtime."""

@@ -1,1 +1,1 @@
-"""The process that does dry runs: its client, protocol, server and cache of results."""
+"""What runs in a worker, which records the steps that marks describe."""

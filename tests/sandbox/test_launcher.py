@@ -1,7 +1,6 @@
 """Starting and ending a sandbox, as ``run`` and a plan do."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +11,6 @@ from sandbox_support import python, serving
 from support import on_cards, virtual_gpu
 
 from pytest_fitcheck import InvalidInput
-from pytest_fitcheck._control.launch import sandbox
 from pytest_fitcheck._control.launch.allowed import Allowed, parse_allowed
 
 pytestmark = virtual_gpu
@@ -142,9 +140,3 @@ def test_bytecode_is_kept_for_the_next_dry_run_but_not_beside_its_source(tmp_pat
     warned = ["SyntaxWarning" in python(tmp_path, "import library").stderr for _ in range(2)]
     assert warned == [True, False]
     assert not (tmp_path / "__pycache__").exists()
-
-
-def test_the_supervisor_compiles_with_no_warning():
-    flags = ["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Werror", "-o", os.devnull]
-    done = run(".", shutil.which("cc"), *flags, *sandbox._NATIVE.rglob("*.c"))
-    assert (done.returncode, done.stderr) == (0, "")

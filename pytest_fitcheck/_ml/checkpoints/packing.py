@@ -1,6 +1,6 @@
 """The tensors that a quantized checkpoint's weights are packed into, once they are loaded.
 
-bitsandbytes quantizes its own layers instead, in ``_models/quantize.py``.
+bitsandbytes quantizes its own layers instead, in ``models/quantize.py``.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Every use of torch's private interfaces. Each has a test in ``tests/torch_compat``."""
+"""Every use of torch's private interfaces. Each has a test in ``tests/ml``."""
 
 from .allocator import (
     allocations_so_far,
