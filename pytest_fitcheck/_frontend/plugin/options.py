@@ -13,7 +13,7 @@ BODY_CHILD = "fitcheck-bodies"
 # Each option's name, the placeholder of its value (None for a switch), and its help.
 OPTIONS: dict[str, tuple[str | None, str]] = {
     "fitcheck": (None, "dry-run tests marked 'fits', and heal or skip those that cannot run"),
-    "fitcheck_plan": (None, "decide and report, but run no fixture and no test"),
+    "fitcheck_plan": (None, "decide and report, but run no test for real"),
     "fitcheck_body": (
         None,
         "plan by dry-running each test's own body on the targets' virtual cards",
