@@ -44,7 +44,7 @@ def _quick_collections():
 @pytest.fixture
 def pytester(pytester, monkeypatch):
     """Runs get these plugins only if a test takes the variable away."""
-    neighbours = ("asyncio", "pytest_cov", "randomly", "rerunfailures")
+    neighbours = ("asyncio", "pytest_cov", "randomly", "rerunfailures", "syrupy")
     monkeypatch.setenv("PYTEST_ADDOPTS", " ".join(f"-pno:{name}" for name in neighbours))
     return pytester
 

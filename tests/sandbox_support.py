@@ -20,8 +20,9 @@ def sandboxed(folder, *command, allow=(), **options):
     """Run a command in a folder. The result also has its ``findings`` and its ``changes``."""
     allowed = parse_allowed(map(str, allow), folder.joinpath)
     with contextlib.closing(Launcher(DEVICES["t4"], 1, allowed)) as launcher:
+        words = [*map(str, command)]
         done = subprocess.run(
-            sandbox.supervised([*map(str, command)], launcher.folder, allowed),
+            words if allowed.everything else sandbox.supervised(words, launcher.folder, allowed),
             cwd=folder,
             env=launcher.environment(os.environ | {"no_proxy": "*"}),
             capture_output=True,

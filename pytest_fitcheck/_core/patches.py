@@ -45,7 +45,10 @@ def locate(target: str) -> tuple[object, str]:
 
 def is_present(target: str) -> bool:
     """Return false for a target that only other releases than the installed one have."""
-    return declarations()[target].releases in ("", ADDED) or hasattr(*locate(target))
+    try:
+        return declarations()[target].releases in ("", ADDED) or hasattr(*locate(target))
+    except AttributeError:  # its owner is missing too
+        return False
 
 
 def original(target: str) -> Callable[..., object]:

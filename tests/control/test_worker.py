@@ -121,7 +121,7 @@ def test_the_log_follows_a_dry_run(pytester, tiny):
     for _ in range(2):
         pytester.runpytest_subprocess("--fitcheck", "--log-file=log", "--log-file-level=DEBUG")
         logs.append((pytester.path / "log").read_text())
-    for words in ("cache miss", "started", "is asked: Simulate"):
+    for words in ("cache miss", "started", "is asked: Request"):
         assert words in logs[0]
         assert words not in logs[1]
     assert all(f'attempt on cpu with model="{tiny}": ok, needs' in log for log in logs)

@@ -66,7 +66,8 @@ import sys, pytest
 
 @pytest.mark.fits(model="org/name")
 def test_it():
-    assert not {"torch", "transformers", "pytest_fitcheck._core"} & set(sys.modules)
+    assert not {"torch", "transformers", "msgspec", "psutil"} & set(sys.modules)
+    assert len([name for name in sys.modules if name.startswith("pytest_fitcheck.")]) < 10
 """)
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
 

@@ -90,7 +90,7 @@ def test_it(): pass
         ("", "is damaged"),
         ('{"version": 1, "measured": {"cpu": {"a": "1GiB"}}}', "is damaged"),
         ('{\n<<<<<<< ours\n"version": 1', "merge conflict at line 2"),
-        ('{"version": 2}', "from a newer fitcheck"),
+        ('{"version": 3}', "from a newer fitcheck"),
     ],
 )
 def test_a_bad_lock_file_is_refused_and_kept(run, pytester, content, message):

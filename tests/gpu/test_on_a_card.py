@@ -101,7 +101,7 @@ def test_the_devices_own_path_finds_an_overflow():
 import torch
 from pytest_fitcheck import Workload
 from pytest_fitcheck._worker.dryrun import real
-from pytest_fitcheck._core.hardware import devices
+from pytest_fitcheck._ml import devices
 
 def net():
     layer = torch.nn.Linear(8, 8)

@@ -228,7 +228,7 @@ def test_a_card_that_shares_the_ram_gets_no_more_than_is_free(tmp_path):
 import torch
 from pytest_fitcheck import Workload
 from support import measure
-from pytest_fitcheck._core.hardware import devices
+from pytest_fitcheck._ml import devices
 
 def layer(): return torch.nn.Linear(2, 2)
 def step(model, batch, optimizer): torch.empty(SIZE << 30, dtype=torch.uint8, device="cuda")
