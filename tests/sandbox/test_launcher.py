@@ -45,6 +45,13 @@ def test_run_names_what_it_dropped_and_keeps_redirected_output(tmp_path):
     assert done.stderr.endswith(b"new7\nfitcheck:   and 2 more\n")
 
 
+def test_many_changes_in_one_folder_take_one_line(tmp_path):
+    (tmp_path / "logs").mkdir()
+    command = [*RUN, "--", "touch", "model.pt", *(f"logs/{step}" for step in range(20))]
+    done = subprocess.run(command, cwd=tmp_path, stderr=subprocess.PIPE)
+    assert done.stderr.endswith(b"keeps them:\nfitcheck:   logs/*\nfitcheck:   model.pt\n")
+
+
 def test_an_inner_sandbox_sees_the_outer_view_and_can_allow_no_more(tmp_path):
     (tmp_path / "f").write_text("real\n")
     inner = """

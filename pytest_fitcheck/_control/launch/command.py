@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from types import FrameType
@@ -26,6 +27,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 _FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT")
 _MAX_LISTED = 8
+_MAX_BESIDE = 3  # more paths in one folder are listed as the folder
 
 
 def run_command(command: Sequence[str], target: Target, allowed: Allowed) -> int:
@@ -107,7 +109,11 @@ def _dropped(changed_paths: list[Path]) -> list[str]:
         for path in changed_paths
         if path.parent not in changed and "__pycache__" not in path.parts
     ]
-    names = [str(path) for path in sorted(paths, key=Path.is_absolute)]
+    beside = Counter(path.parent for path in paths if path.parent != Path())
+    grouped = {
+        path.parent / "*" if beside[path.parent] > _MAX_BESIDE else path: 0 for path in paths
+    }
+    names = [str(path) for path in sorted(grouped, key=Path.is_absolute)]
     lines = [f"  {name if name.isprintable() else ascii(name)}" for name in names[:_MAX_LISTED]]
     if len(names) > _MAX_LISTED:
         lines.append(f"  and {len(names) - _MAX_LISTED} more")
