@@ -31,10 +31,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
-    """Keep pytest-cov out of a plan of bodies, in which it would replace its data with none."""
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None, None, None]:
     if options.plans_bodies(early_config):
-        early_config.known_args_namespace.no_cov = True
+        from ._frontend.plugin.conftests import leave_to_children
+
+        leave_to_children(early_config, parser, args)
     return (yield)
 
 

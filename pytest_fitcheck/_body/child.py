@@ -67,6 +67,26 @@ class _ChildHooks:
         hub.install()  # not sooner: pytest's finder would hide huggingface_hub's import from it
 
     @pytest.hookimpl(wrapper=True)
+    def pytest_cmdline_parse(self) -> Generator[None, pytest.Config, pytest.Config]:
+        try:
+            return (yield)
+        except Exception as error:  # an unknown option, or a conftest.py that cannot be imported
+            self._give_up(error)
+            raise
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        except pytest.UsageError as error:  # a missing file, or an unknown setting
+            self._give_up(error)
+            raise
+
+    def _give_up(self, error: Exception) -> None:
+        words = str(error).rpartition("error: ")[2].partition("\n  inifile")[0].strip()
+        self._reply(encode(protocol.Collected({}, {}, [], {}, failure=words)))
+
+    @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, int, int]:
         options = vars(config.option)
         options |= dict.fromkeys(options.keys() & _OPTIONS_OFF)

@@ -39,7 +39,7 @@ class BodyDryRun:
 
     def record(self, execute: Callable[[], Recording], how: Pass) -> Recording:
         """Call ``execute``, which runs a body with its fixtures, and add to what that returns."""
-        refused_before, inherited = self.cards.refusals(), self.cards.empty()
+        overflows_before, inherited = self.cards.refusals(), self.cards.empty()
         seed_generators()
         meter, started = BodyMeter(self.cards.kept_bytes), Started()
         state = Recorder(
@@ -63,7 +63,7 @@ class BodyDryRun:
             ended.body or BodyFacts(),
             failed_assertions=tuple(state.failed_assertions),
             ended_loops=state.ended_loops,
-            allocator_refusals=self.cards.refusals() - refused_before,
+            allocator_refusals=self.cards.refusals() - overflows_before,
             started_processes=bool(started),
             failed_process=started.failure(),
             leaked_bytes=self._leaked_bytes(inherited),

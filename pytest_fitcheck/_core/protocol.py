@@ -186,6 +186,8 @@ class Collected(msgspec.Struct, tag=True, frozen=True):
     problems: list[Problem]
     dependencies: dict[str, str | None]
     """All that collecting has read. It goes into the cache key of every test."""
+    failure: str = ""
+    """Why pytest could not start."""
 
 
 class ReadStates(msgspec.Struct, tag=True, frozen=True):

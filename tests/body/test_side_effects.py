@@ -223,3 +223,44 @@ def test_an_assertion_counts_until_an_uncertain_value_is_read(plan):
     assert (len(cases), forced) == (11, [case for case in cases if "[certain" in case["nodeid"]])
     assert all('failed `assert "tmp" in "results"`, at test_2.py:' in c["reason"] for c in forced)
     assert plan.named("method")[0]["verdict"] == "unknown"
+
+
+CONFTEST = """
+import pathlib, shutil
+
+pathlib.Path("imported").touch()
+
+def pytest_addoption(parser):
+    parser.addoption("--size", type=int)
+    parser.addini("colour", "")
+
+def pytest_sessionstart(session):
+    assert session.config.getoption("size") == 3
+    shutil.rmtree("results")
+
+def pytest_sessionfinish():
+    pathlib.Path("summary").touch()
+"""
+
+
+def test_a_conftests_hooks_run_only_in_the_sandbox(run, pytester):
+    pytester.makeconftest(CONFTEST)
+    pytester.makeini("[pytest]\ncolour = red\naddopts = --strict-config")
+    pytester.mkdir("results")
+    source = "def test_it():\n    open('new/a', 'w').close(), open('b', 'w').close()"
+    allowing = ("--fitcheck-allow=new/", "--fitcheck-allow=b")
+    done = run("--fitcheck-body", "--fitcheck-target=t4", "--size", "3", *allowing, source=source)
+    assert (done.ret, done.verdicts) == (0, ["fits"])
+    names = ("results", "new/a", "b", "imported", "summary")
+    assert [name for name in names if (pytester.path / name).exists()] == list(names[:3])
+    misspelt = run("--fitcheck-body", "--fitcheck-target=t4", "--sise=3")
+    assert misspelt.ret == pytest.ExitCode.USAGE_ERROR
+    assert "unrecognized arguments: --sise=3" in misspelt.text
+
+
+@pytest.mark.parametrize(("entry", "words"), [("*.log", "a pattern"), ("f/x", "is not a folder")])
+def test_a_path_that_cannot_be_allowed_is_named(run, pytester, entry, words):
+    (pytester.path / "f").touch()
+    done = run(f"--fitcheck-allow={entry}", source="def test_it(): pass")
+    assert done.ret == pytest.ExitCode.USAGE_ERROR
+    assert words in done.text

@@ -78,14 +78,14 @@ def _joined(recorded: Recording, capped: Recording, whole: Recording) -> Recordi
     """Return the overflow of the ``capped`` pass, with the figures of the ``whole`` one."""
     if capped.memory is None or whole.memory is None:
         return capped
-    at_least = capped.memory.required_bytes
-    stays_below = whole.memory.required_bytes < at_least
+    overflow_bytes = capped.memory.required_bytes
+    stays_below = whole.memory.required_bytes < overflow_bytes
     if stays_below and recorded.ending is Ending.RAISED:
         # A process was refused memory and got by, so the body's error had another cause.
         return dataclasses.replace(capped, ending=Ending.RAISED, memory=recorded.memory)
     memory = capped.memory
     if not (stays_below and whole.memory.at_least):
-        need = max(whole.memory.required_bytes, at_least)
+        need = max(whole.memory.required_bytes, overflow_bytes)
         memory = dataclasses.replace(whole.memory, required_bytes=need)
     findings = whole.findings
     if findings and capped.findings:  # what came after the overflow does not bear on the verdict

@@ -18,7 +18,7 @@ class Allowed:
     """The value of ``--fitcheck-allow`` or ``run --allow``."""
 
     paths: tuple[str, ...] = ()
-    """Files, folders and socket files, each with no link in its path."""
+    """Files, folders and socket files, with no links in them. A folder to make ends in a slash."""
     addresses: tuple[tuple[str, int], ...] = ()
     everything: bool = False
     """There is no sandbox."""
@@ -39,5 +39,15 @@ def parse_allowed(entries: Iterable[str], resolve: Callable[[str], Path]) -> All
                 "if it is a path, start it with ./"
             )
         else:
-            paths.append(str(resolve(entry).resolve()))
+            paths.append(_checked_path(entry, resolve(entry).resolve()))
     return Allowed(tuple(paths), tuple(addresses), everything)
+
+
+def _checked_path(entry: str, path: Path) -> str:
+    """Return an entry's path, which ends in a slash if the entry does."""
+    if "*" in entry and not path.exists():
+        raise InvalidInput(f"{entry!r} is a pattern, which cannot be allowed; name its folder")
+    folders = [path, *path.parents] if entry.endswith("/") else path.parents
+    if file := next((each for each in folders if each.exists() and not each.is_dir()), None):
+        raise InvalidInput(f"{entry!r} cannot be allowed, since {file} is not a folder")
+    return f"{path}/" if entry.endswith("/") else str(path)

@@ -113,6 +113,8 @@ class BodyChild:
         self._process = Process(module, launcher, environ, import_path, invocation.folder)
         collect = protocol.Collect(list(invocation.arguments), target)
         collected = self._exchange(collect, Collected, max(self.timeout, _COLLECT_SECONDS), tick)
+        if collected.failure:
+            raise Undecidable(collected.failure)
         arguments = [argument for argument in invocation.arguments if "--fitcheck" not in argument]
         options = [
             arguments,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..._core.native import built_once, compile_c
 from ..._core.project import PACKAGE
-from .stubs import generate_stubs
+from .stubs import generate_stubs, nvml_bindings
 from .toolchain import Toolchain, find_toolchain
 
 LIBRARY = "libcuda.so.1"
@@ -41,6 +41,7 @@ def built_folder() -> Path:
         *sorted(_NATIVE.rglob("*.[ch]")),
         Path(__file__),
         Path(__file__).with_name("stubs.py"),
+        *nvml_bindings(),
     ]
     return built_once(
         "virtual-gpu", sources, functools.partial(_build, toolchain, versions), versions

@@ -46,6 +46,8 @@ def run_command(command: Sequence[str], target: Target, allowed: Allowed) -> int
                     launcher.scratch.end_with(orphan.pid)
         assert launcher.machine is not None
         lines = [*_summary(launcher.machine, target), *_dropped(changes(launcher.folder))]
+    if allowed.everything:
+        lines.append("there was no sandbox, so what the command wrote or sent is real")
     for line in lines:
         print(f"fitcheck: {line}", file=sys.stderr)
     return status

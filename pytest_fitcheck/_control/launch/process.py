@@ -65,7 +65,7 @@ class Process:
         self._listed_at = -_LIST_SECONDS
         self._replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         threading.Thread(target=self._read, args=[self._process.stdout], daemon=True).start()
-        _LOG.debug("worker %d started", self.pid)
+        _LOG.debug("child %d started", self.pid)
 
     def is_alive(self) -> bool:
         return self._process.poll() is None
@@ -83,7 +83,9 @@ class Process:
         Raise ``Undecidable`` if the process dies, hangs, or grows by more than ``ram`` bytes.
         """
         asked = getattr(envelope.message, "question", envelope.message)
-        _LOG.debug("worker %d is asked: %s", self.pid, type(asked).__name__)
+        _LOG.debug(
+            "child %d is asked: %s %s", self.pid, type(asked).__name__, getattr(asked, "how", "")
+        )
         assert self._process.stdin is not None
         with contextlib.suppress(OSError):  # it has died, which is reported below
             self._process.stdin.write(encode(envelope) + b"\n")
@@ -116,7 +118,7 @@ class Process:
 
     def close(self) -> None:
         """End the process and all that it started, and wait until they are gone."""
-        _LOG.debug("worker %d is ended", self.pid)
+        _LOG.debug("child %d is ended", self.pid)
         self.launcher.close()
         self._process.kill()  # in case its guard has been killed
         self._process.wait()

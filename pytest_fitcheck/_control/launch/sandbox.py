@@ -40,8 +40,9 @@ def supervised(arguments: Sequence[str], folder: Path, allowed: Allowed) -> list
     options = ["--folder", str(folder), "--most-bytes", str(MAX_SCRATCH_BYTES)]
     options += ["--log", str(folder / "findings"), "--own", str(built.parent.resolve())]
     for path in allowed.paths:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)  # Landlock's rule needs it
-        options += ["--allow", path]
+        above = path.rpartition("/")[0]  # Landlock's rule needs it
+        Path(above).mkdir(parents=True, exist_ok=True)
+        options += ["--allow", str(Path(path))]
     for path in _RESOLVERS:
         options += ["--resolver", os.path.realpath(path)]
     for host, port in allowed.addresses:

@@ -65,7 +65,7 @@ def generate_stubs(toolchain: Toolchain) -> str:
     for library in _MATHEMATICS:
         definitions.update(_computing_stubs(_declarations(toolchain, library), library))
     for name in _nvml_functions():
-        definitions[name] = f"(void) {{ return {_NVML_NOT_SUPPORTED}; }}"
+        definitions[name] = f"(void) {{ return lacks(__func__, {_NVML_NOT_SUPPORTED}); }}"
     return _PREAMBLE + "".join(f"STUB {name}{rest}\n" for name, rest in definitions.items())
 
 
@@ -109,8 +109,13 @@ def _computing_stub(name: str, parameters: list[str], library: _Library) -> str:
     return f"({declared if outputs else 'void'}) {{ {' '.join(statements)} return 0; }}"
 
 
+def nvml_bindings() -> list[Path]:
+    """Return pynvml's file, if that is installed."""
+    spec = importlib.util.find_spec("pynvml")
+    return [Path(spec.origin)] if spec and spec.origin else []
+
+
 def _nvml_functions() -> set[str]:
     """Return those that pynvml knows. pip installs no header for NVML."""
-    spec = importlib.util.find_spec("pynvml")
-    source = Path(spec.origin).read_text(encoding="utf-8") if spec and spec.origin else ""
+    source = "".join(path.read_text(encoding="utf-8") for path in nvml_bindings())
     return set(re.findall(r'_nvmlGetFunctionPointer\("(nvml\w+)"', source))

@@ -67,7 +67,8 @@ def add_to(parser: pytest.Parser) -> None:
     group = parser.getgroup("fitcheck", "hardware fit of ML tests (each flag implies --fitcheck)")
     for name, (metavar, text) in OPTIONS.items():
         if metavar:
-            group.addoption(flag(name), default=None, help=text, metavar=metavar)
+            action = "append" if name == "fitcheck_allow" else "store"
+            group.addoption(flag(name), default=None, help=text, metavar=metavar, action=action)
             parser.addini(name, text, default=None)
         else:
             group.addoption(flag(name), default=None, help=text, action="store_true")

@@ -109,8 +109,9 @@ def read_settings(config: pytest.Config) -> Settings:
 
 
 def _allowed(read: Reader) -> Allowed:
-    def parse(text: str) -> Allowed:
-        return parse_allowed(name_list(text), lambda path: read.resolve("fitcheck_allow", path))
+    def parse(given: str | list[str]) -> Allowed:
+        entries = name_list(given if isinstance(given, str) else ",".join(given))
+        return parse_allowed(entries, lambda path: read.resolve("fitcheck_allow", path))
 
     return read("fitcheck_allow", parse, Allowed())
 

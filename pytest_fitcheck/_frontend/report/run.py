@@ -60,7 +60,7 @@ class Run:
         tally = Counter(case["verdict"] for case in self.cases)
         parts = ", ".join(f"{tally[verdict]} {verdict}" for verdict in Verdict if tally[verdict])
         if not parts:
-            return "no test that ran is marked fits"
+            return "no test got a verdict: none is marked fits, or the run ended first"
         return f"{count(len(self.cases), 'case')}: {parts}"
 
     def findings(self) -> Iterator[str]:
