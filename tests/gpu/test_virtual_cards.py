@@ -103,7 +103,7 @@ def test_what_hangs_on_a_large_tensor_is_not_real_and_a_read_is_named(findings):
     assert not real(known.sum() * 2)
     line = sys._getframe().f_lineno + 1
     known.tolist()
-    assert findings().assumed == (f"gpu/test_virtual_cards.py:{line}",)
+    assert findings().assumed == (f"{__file__}:{line}",)
 
 
 def test_a_new_tensor_does_not_inherit_a_freed_ones_values():
@@ -149,7 +149,7 @@ TRAINING = """
 import itertools
 import torch
 from torch import nn
-from pytest_fitcheck import _torch_compat as compat
+from pytest_fitcheck._ml import torch_compat as compat
 
 compat.record_allocations(torch.cuda, 100_000)
 for width in (16, 1024):
