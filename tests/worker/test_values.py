@@ -69,7 +69,7 @@ def checks_finiteness(model, batch, optimizer):
 def test_an_overflow_counts_only_if_no_value_would_avoid_it(step, outcome, assumed):
     result = simulate(Workload(layer, step=step), "t4", GIB)
     assert result.outcome == outcome, result.message
-    assert ("assumed at simulator/test_values.py:" in " ".join(result.notes)) is assumed
+    assert ("assumed at worker/test_values.py:" in " ".join(result.notes)) is assumed
 
 
 def too_long(workload, device):
