@@ -14,6 +14,7 @@ from pathlib import Path
 from .._core.decision import Decision, Verdict
 from .._core.device import Target
 from .._core.errors import FitcheckError, InvalidInput, Unsupported
+from .._core.files import matches
 from .._core.hardware.machine import Machine
 from .._core.hardware.support import build_notes, require_support
 from .._core.result import DECLARED, Outcome, Result
@@ -241,7 +242,7 @@ class Checker:
             model = workload.model
             if not (isinstance(model, str) and os.path.isfile(f"{model}/adapter_config.json")):  # noqa: PTH113
                 require_trainable(workload)
-            if workload.dataset and not Path(workload.dataset).expanduser().exists():
+            if workload.dataset and not matches(Path(workload.dataset).expanduser()):
                 raise InvalidInput(f"dataset {workload.dataset} is not a file or a folder")
             require_support(workload, target, self.machine.optional_versions)
             declared = declared_result(workload, target, recorded)

@@ -30,3 +30,11 @@ def write_atomically(path: Path, content: str | bytes, *, durable: bool = True) 
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def matches(path: Path) -> list[Path]:
+    """Return a path that exists, or else all that it matches as a pattern."""
+    if path.exists():
+        return [path]
+    base = next(filter(Path.exists, path.absolute().parents))
+    return sorted(base.glob(str(path.absolute().relative_to(base))))

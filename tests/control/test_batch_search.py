@@ -31,6 +31,16 @@ def test_margin_and_effective_batch():
     assert plan.effective_batch == 48
 
 
+def test_cudnn_giving_up_shrinks_a_batch_unless_it_does_so_at_any_size():
+    def step(limit, size):
+        if size > limit:
+            raise RuntimeError("GET was unable to find an engine to execute this computation")
+
+    assert find_batch_size(lambda size: step(5, size)).batch_size == 5
+    with pytest.raises(RuntimeError, match="an engine"):
+        find_batch_size(lambda size: step(0, size))
+
+
 def test_only_memory_shrinks_a_batch():
     with pytest.raises(ZeroDivisionError):
         find_batch_size(lambda size: 1 / (size - 4))

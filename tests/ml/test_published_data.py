@@ -45,6 +45,13 @@ def test_a_compressed_file_reads_as_its_content(tmp_path, profile, suffix, pack)
         profile_dataset(path)
 
 
+def test_a_pattern_is_one_dataset_of_the_files_that_it_matches(tmp_path, profile):
+    (folder := tmp_path / "[data]").mkdir()
+    for name, rows in {"train-0": ROWS[:60], "train-1": ROWS[60:], "test-0": ROWS[:9]}.items():
+        (folder / f"{name}.jsonl").write_bytes(lines(rows))
+    assert profile_dataset(folder / "train-*.jsonl") == profile(ROWS)
+
+
 def test_a_folder_of_shards_is_one_dataset(tmp_path, profile):
     folder = tmp_path / "data"
     (folder / "more").mkdir(parents=True)

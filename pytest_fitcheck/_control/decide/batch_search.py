@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -48,6 +49,13 @@ def candidate_sizes(minimum: int, maximum: int, effective_batch: int | None) -> 
     if not sizes:
         raise InvalidInput(f"no batch from {minimum} to {maximum} divides {effective_batch}")
     return sizes
+
+
+# torch says these when no algorithm's workspace fits (Conv_v7.cpp and Conv_v8.cpp), as well as
+# when cuDNN cannot do the operation at all.
+_CUDNN_GIVES_UP = re.compile(
+    "Unable to find a valid cuDNN algorithm|unable to find an engine|CUDNN_STATUS_NOT_SUPPORTED"
+)
 
 
 class _Stopped(Exception):
@@ -96,7 +104,9 @@ def search_callable(
         try:
             run(size)
         except Exception as error:
-            if classify_error(error) not in (ErrorKind.OOM, ErrorKind.HOST_OOM):
+            # The first size is the smallest, so any later failure comes with the size.
+            may_be_full = len(tried) > 1 and _CUDNN_GIVES_UP.search(str(error))
+            if classify_error(error) not in (ErrorKind.OOM, ErrorKind.HOST_OOM) and not may_be_full:
                 raise
         else:
             return True, None

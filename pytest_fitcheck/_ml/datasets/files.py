@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..._core.errors import InvalidInput
+from ..._core.files import matches
 from .decoding import detect_encoding, lines, open_bytes, open_text, read_block, suffix_of
 from .json_files import read_json
 from .parquet import read_arrow, read_parquet
@@ -25,11 +26,13 @@ _NOT_DATA = re.compile(
 
 
 def shards_of(path: Path) -> list[Path]:
-    """Return a dataset's files: the one named, or a folder's. Text files count only on their own.
+    """Return a dataset's files: the one named, a folder's, or those that a pattern matches.
 
-    Raise ``InvalidInput`` if there are none.
+    In a folder, text files count only on their own. Raise ``InvalidInput`` if there are none.
     """
     if not path.exists():
+        if found := [each for each in matches(path) if each.is_file()]:
+            return found
         raise InvalidInput(f"dataset {path} does not exist")
     if not path.is_dir():
         return [path]
@@ -42,7 +45,11 @@ def shards_of(path: Path) -> list[Path]:
 
 def watched_paths(dataset: str) -> list[str]:
     """Return the files and folders to watch for a change in a dataset."""
-    return [dataset, *map(str, _entries(Path(dataset)))]
+    path = Path(dataset)
+    if path.exists():
+        return [dataset, *map(str, _entries(path))]
+    patterns = [path, path.parent, *(each.parent for each in path.parents if not each.exists())]
+    return [str(found) for pattern in patterns for found in matches(pattern)]
 
 
 def _entries(folder: Path) -> list[Path]:

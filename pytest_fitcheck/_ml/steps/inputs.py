@@ -190,10 +190,13 @@ class _BatchMaker:
 
     def _audio(self, config: PretrainedConfig) -> torch.Tensor:
         bins = getattr(config, "num_mel_bins", None)
-        if self._spec.main == "input_values":
-            return self._noise(config.max_length, bins) if bins else self._noise(_AUDIO_SAMPLES)
+        if bins and self._spec.main == "input_values":
+            return self._noise(config.max_length, bins)
         if bins and hasattr(config, "max_source_positions"):
             return self._noise(bins, 2 * config.max_source_positions)  # convolutions halve it
+        self._notes.append("the audio is taken to be 10 seconds long; inputs= gives another length")
+        if self._spec.main == "input_values":
+            return self._noise(_AUDIO_SAMPLES)
         widths = ("input_feat_per_channel", "feature_projection_input_dim", "num_mel_bins")
         inner = getattr(config, "encoder_config", config)
         width = next(filter(None, (getattr(inner, name, None) for name in widths)), 80)
