@@ -20,6 +20,7 @@ from .._core import patches
 from .._core.after_import import after_import
 from .._core.errors import Undecidable
 from .._core.files import write_atomically
+from .._core.rate_limit import patiently
 from .._core.units import MIB
 from .folders import private_folder, scratch_folder
 from .headers import Read, hollow_copy
@@ -92,7 +93,9 @@ class _Downloads:
             url = self._module.hf_hub_url(
                 given["repo_id"], name, revision=revision, endpoint=given.get("endpoint")
             )
-            found = self._module.get_hf_file_metadata(url, token=given.get("token"))
+            found = patiently(
+                lambda: self._module.get_hf_file_metadata(url, token=given.get("token"))
+            )
             if not name.endswith(".safetensors"):
                 return self._other_weights(call, f"{given['repo_id']}/{name}", found.size or 0)
             headers = self._module.build_hf_headers(token=given.get("token"))
@@ -189,7 +192,7 @@ def _read_range(url: str, headers: dict[str, str], start: int, count: int) -> by
     request = urllib.request.Request(url, headers={"Range": f"bytes={start}-{start + count - 1}"})
     for name, value in headers.items():
         request.add_unredirected_header(name, value)  # a token must not follow to another host
-    with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
+    with patiently(lambda: urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS)) as response:
         if response.status != 206 and start:  # the server sends the file from its beginning
             if start > _MAX_OTHER_BYTES:
                 raise Undecidable(f"{urlsplit(url).netloc} does not serve parts of files")

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from support import TINY_LLAMA
 
-from pytest_fitcheck import Workload, check
+from pytest_fitcheck import Workload, check, profile_model
 
 ANSWERS = {"gated": (403, "GatedRepo"), "missing": (404, "RepoNotFound"), "busy": (429, "")}
 
@@ -22,13 +22,18 @@ class Hub(BaseHTTPRequestHandler):
             self.server.closing.wait()
             return
         status, code = ANSWERS.get(name, (200, ""))
+        if name == "briefly-busy" and self.server.asked.count(name) == 1:
+            status = 429
         if name == "pickled" and not self.path.endswith(("/config.json", ".bin")):
             status, code = 404, "EntryNotFound"
-        body = json.dumps(TINY_LLAMA).encode()[: 40 if name == "truncated" else None]
+        is_deep = "/deep/" in self.path or "1" * 40 in self.path
+        config = TINY_LLAMA | ({"num_hidden_layers": 32} if is_deep else {})
+        body = json.dumps(config).encode()[: 40 if name == "truncated" else None]
         self.send_response(status)
         self.send_header("X-Error-Code", code)
-        self.send_header("X-Repo-Commit", "0" * 40)
-        self.send_header("ETag", name)
+        self.send_header("X-Repo-Commit", ("1" if is_deep else "0") * 40)
+        self.send_header("ETag", f"{name}{len(body)}")
+        self.send_header("Retry-After", "60" if name == "busy" else "1")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.command == "GET":
@@ -76,6 +81,21 @@ def test_each_fault_is_unknown_with_its_own_message(hub, tmp_path):
     assert hub.asked.count("silent") == 1
     assert "silent-too" not in hub.asked
     assert decide("good").verdict == "fits"
+
+
+def test_a_short_rate_limit_is_waited_out(hub):
+    assert decide("briefly-busy").verdict == "fits"
+
+
+def test_an_adapters_base_is_taken_at_its_revision(hub, tmp_path):
+    counts = []
+    for revision in (None, "deep"):
+        settings = {"peft_type": "LORA", "target_modules": ["q_proj"], "revision": revision}
+        (folder := tmp_path / f"adapter-{revision}").mkdir()
+        text = json.dumps({"base_model_name_or_path": "org/base", **settings})
+        (folder / "adapter_config.json").write_text(text)
+        counts.append(profile_model(str(folder)).total_parameters)
+    assert counts[1] > 2 * counts[0]
 
 
 def test_a_model_with_no_safetensors_raises_and_asks_for_no_conversion(hub, monkeypatch):

@@ -38,6 +38,11 @@ def stored(tmp_path):
         ({"quant_method": "gptq", **INT4, "bits": 8}, BLOCKS, 8 + 24 / 128),
         ({"quant_method": "fp8"}, BLOCKS, 8),
         (
+            {"quant_method": "fp8", "modules_to_not_convert": ["down_proj", "lm_head"]},
+            BLOCKS - 2 * 512 * 1024,
+            8,
+        ),
+        (
             {"quant_method": "awq", **INT4, "modules_to_not_convert": ["down_proj"]},
             BLOCKS - 2 * 512 * 1024,
             4 + 20 / 128,
@@ -109,7 +114,11 @@ def test_timm_builds_its_own_model(tmp_path):
     assert type(load(Workload(folder, device="cpu"), weights="random")) is type(expected)
 
 
-def test_a_diffusers_pipeline_is_its_denoiser_and_says_so(tmp_path):
+def test_an_assumed_length_of_audio_is_noted():
+    assert "10 seconds" in " ".join(simulate(Workload(small_config("wav2vec2"))).notes)
+
+
+def test_a_diffusers_pipeline_has_the_weights_of_all_its_parts(tmp_path):
     diffusers = pytest.importorskip("diffusers")
     unet = diffusers.UNet2DConditionModel(
         sample_size=8,
@@ -119,11 +128,14 @@ def test_a_diffusers_pipeline_is_its_denoiser_and_says_so(tmp_path):
         up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
     )
     unet.save_pretrained(tmp_path / "unet")
+    (vae := diffusers.AutoencoderKL()).save_config(tmp_path / "vae")
     parts = {"unet": ["diffusers", "UNet2DConditionModel"], "vae": ["diffusers", "AutoencoderKL"]}
     (tmp_path / "model_index.json").write_text(json.dumps({"_class_name": "Pipeline", **parts}))
     result = simulate(Workload(tmp_path, mode="train"))
     assert result.model.total_parameters == unet.num_parameters()
-    assert "unet alone, without vae" in " ".join(result.notes), result.message
+    assert "beside the weights of vae" in " ".join(result.notes), result.message
+    more = weights(result) - weights(simulate(Workload(tmp_path / "unet", mode="train")))
+    assert more == pytest.approx(4 * vae.num_parameters(), rel=0.01)
     loaded = load(Workload(tmp_path, device="cpu"))
     assert torch.equal(loaded.conv_in.weight, unet.conv_in.weight)
 

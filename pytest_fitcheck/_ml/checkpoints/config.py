@@ -117,5 +117,5 @@ def _read(file: JsonFile) -> PretrainedConfig:
         raise
     except Exception as error:
         raise file.error(f"is not a valid {kind} config: {one_line(error)}") from error
-    config.name_or_path = model
+    config.name_or_path = str(model)
     return config

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..._core.errors import FitcheckError, InvalidInput, Undecidable
-from .hub import cached_file, fetch_file, is_path, revision_file
+from .hub import Pinned, cached_file, fetch_file, is_path, revision_file
 
 CONFIG, ADAPTER, PIPELINE = "config.json", "adapter_config.json", "model_index.json"
 GENERATION = "generation_config.json"
 DENOISERS = ("unet", "transformer")
 """The names that a diffusers pipeline gives to its main model."""
 _MAIN_FILES = (CONFIG, ADAPTER, PIPELINE)
-_PART_FILES = tuple(f"{part}/{CONFIG}" for part in (*DENOISERS, "vae"))
+_ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3", "image_encoder", "safety_checker")
+_PART_FILES = tuple(f"{part}/{CONFIG}" for part in (*DENOISERS, *_ENCODERS, "vae"))
 _TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -84,7 +85,16 @@ def base_of(model: str) -> str:
         raise main.error("names no base_model_name_or_path")
     if is_path(base) and not Path(base).expanduser().exists():
         raise Undecidable(f"the adapter's base model {base} is not here", transient=True)
-    return base
+    return _at_revision(base, main)
+
+
+def _at_revision(base: str, adapter: JsonFile) -> str:
+    """``from_pretrained`` in peft's ``auto.py`` loads the base at the adapter's ``revision``."""
+    if is_path(base) or not adapter.values.get("revision"):
+        return base
+    pinned = Pinned(base)
+    pinned.revision = str(adapter.values["revision"])
+    return pinned
 
 
 def folder_of(model: str) -> str:
@@ -102,8 +112,9 @@ def watched_files(model: object, *, tokenizer: bool = False) -> list[str]:
     files = _own_files(model, tokenizer)
     if path := _local_copy(model, ADAPTER):
         with contextlib.suppress(FitcheckError):
-            base = _parsed(model, path).values.get("base_model_name_or_path")
-            files += _own_files(base, tokenizer) if isinstance(base, str) else []
+            adapter = _parsed(model, path)
+            if isinstance(base := adapter.values.get("base_model_name_or_path"), str):
+                files += _own_files(_at_revision(base, adapter), tokenizer)
     return files
 
 

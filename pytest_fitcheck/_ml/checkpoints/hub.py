@@ -14,6 +14,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from ..._core.error_kinds import causes
 from ..._core.errors import Undecidable, one_line
+from ..._core.rate_limit import patiently
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _BACKOFF_SECONDS = 60.0
@@ -22,13 +23,24 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENO
 _backoff_until: dict[str, float] = {}  # by endpoint, in time.monotonic() seconds
 
 
+class Pinned(str):
+    """A Hub id that stands for one revision, as an adapter may name its base."""
+
+    revision = "main"
+
+
+def revision_of(model: str) -> str:
+    """Return the revision to ask the Hub for."""
+    return model.revision if isinstance(model, Pinned) else Pinned.revision
+
+
 def is_path(model: str) -> bool:
     """Return whether ``model`` is a local path: it exists, or it cannot be a Hub id."""
     return Path(model).expanduser().exists() or not _HUB_ID.fullmatch(model)
 
 
 def require_hub_access(model: str, name: str = "config.json") -> None:
-    """Raise the Hub's error unless it answers a single request for one of the model's files.
+    """Raise the Hub's error unless it answers a request for one of the model's files.
 
     A download would retry for minutes after a refusal. After a time-out no request is sent for a
     while, or every model would wait as long again.
@@ -38,13 +50,14 @@ def require_hub_access(model: str, name: str = "config.json") -> None:
         raise TimeoutError("the last request timed out")
     if constants.HF_HUB_OFFLINE:
         raise ConnectionError("offline mode is on")
+    url = huggingface_hub.hf_hub_url(model, name, revision=revision_of(model))
+    session, timeout = huggingface_hub.get_session(), constants.HF_HUB_ETAG_TIMEOUT
     try:
-        response = huggingface_hub.get_session().head(
-            huggingface_hub.hf_hub_url(model, name),
-            headers=build_hf_headers(),
-            timeout=constants.HF_HUB_ETAG_TIMEOUT,
+        patiently(
+            lambda: hf_raise_for_status(
+                session.head(url, headers=build_hf_headers(), timeout=timeout)
+            )
         )
-        hf_raise_for_status(response)
     except Exception as error:
         if _timed_out(error):
             _backoff_until[constants.ENDPOINT] = time.monotonic() + _BACKOFF_SECONDS
@@ -53,7 +66,7 @@ def require_hub_access(model: str, name: str = "config.json") -> None:
 
 def cached_file(model: str, name: str) -> Path | None:
     """Return the path of one of the model's files in the Hub's local cache, if it is there."""
-    found = huggingface_hub.try_to_load_from_cache(model, name)
+    found = huggingface_hub.try_to_load_from_cache(model, name, revision=revision_of(model))
     return Path(found) if isinstance(found, str) else None
 
 
@@ -64,11 +77,13 @@ def fetch_file(model: str, name: str) -> Path | None:
     gives no answer.
     """
     try:
-        if found := huggingface_hub.try_to_load_from_cache(model, name):
+        if found := huggingface_hub.try_to_load_from_cache(
+            model, name, revision=revision_of(model)
+        ):
             return Path(found) if isinstance(found, str) else None
         with contextlib.suppress(EntryNotFoundError):  # the download notes that in the cache
             require_hub_access(model, name)
-        return Path(huggingface_hub.hf_hub_download(model, name))
+        return Path(huggingface_hub.hf_hub_download(model, name, revision=revision_of(model)))
     except Exception as error:
         if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
             return None
@@ -78,7 +93,7 @@ def fetch_file(model: str, name: str) -> Path | None:
 def revision_file(model: str) -> str:
     """Return the file in the local cache that changes when a newer revision is downloaded."""
     repository = f"models--{model.replace('/', '--')}"
-    return str(Path(huggingface_hub.constants.HF_HUB_CACHE, repository, "refs", "main"))
+    return str(Path(huggingface_hub.constants.HF_HUB_CACHE, repository, "refs", revision_of(model)))
 
 
 def explain_hub_error(model: str, error: BaseException) -> str:

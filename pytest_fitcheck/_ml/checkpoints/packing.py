@@ -5,20 +5,23 @@ bitsandbytes quantizes its own layers instead, in ``models/quantize.py``.
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from math import ceil, prod
+from math import ceil
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
-from transformers.quantizers import HfQuantizer
+from transformers.quantizers import AutoHfQuantizer, HfQuantizer
 
 from ..._core.device import Device
 from ..._core.errors import InvalidInput, Undecidable, Unsupported
 from ..._core.units import format_size
+from .. import torch_compat as compat
 
 Settings = Mapping[str, Any]
 """A config's ``quantization_config``, whose keys differ with the method."""
@@ -52,7 +55,7 @@ def packing_of(
     if method in ("awq", "gptq"):
         sizes = dict(_awq(model, settings) if method == "awq" else _gptq(model, settings))
         return Packing(sizes, f"{kept}; loading them needs gptqmodel")
-    if method == "fp8":
+    if method in ("fp8", "mxfp8"):
         if choose(_has_fp8) and not settings.get("dequantize"):
             return Packing(dict(_fp8(model, settings)), kept)
         if not hasattr(transformers.FineGrainedFP8Config(), "dequantize"):
@@ -153,17 +156,16 @@ def _gptq(model: nn.Module, settings: Settings) -> _Sizes:
 
 
 def _fp8(model: nn.Module, settings: Settings) -> _Sizes:
-    """Mirror ``replace_with_fp8_linear``: a byte for each weight, and a scale for each block."""
-    block = settings.get("weight_block_size", (128, 128))
-    scale_bytes = 1 if settings.get("scale_fmt") == "ue8m0" else 4
-    skipped = settings.get("modules_to_not_convert", settings.get("ignored_layers"))
-    for name, module in _converted(model, skipped):
-        if type(module) is nn.Linear or name.endswith(".experts"):
-            for leaf, weight in module.named_parameters(recurse=False):
-                if weight.dim() >= 2 and "bias" not in leaf:
-                    *experts, rows, columns = weight.shape
-                    blocks = ceil(rows / block[0]) * ceil(columns / block[1]) if block else 1
-                    yield f"{name}.{leaf}", [weight.numel(), prod(experts) * blocks * scale_bytes]
+    """Return the sizes that transformers' own quantizer gives a copy of the model on ``meta``."""
+    quantizer = AutoHfQuantizer.from_config(dict(settings), pre_quantized=True)
+    with compat.outside_modes(), torch.device("meta"):
+        packed = type(model)(copy.deepcopy(model.config))
+        quantizer._process_model_before_weight_loading(packed)
+    tensors = dict(packed.named_parameters()) | dict(packed.named_buffers())
+    for name, _ in model.named_parameters():
+        if name in tensors and tensors[name].itemsize == 1:
+            scales = [each for key, each in tensors.items() if key.startswith(f"{name}_scale")]
+            yield name, [tensors[name].nbytes, *(each.nbytes for each in scales)]
 
 
 def _mxfp4(model: nn.Module, settings: Settings) -> _Sizes:

@@ -141,6 +141,8 @@ class Builder:
         model = self._on_device(model, context, pretrained, self._quantized and not later)
         convert = quantize_later(model, self._quantization(), self._context) if later else None
         self._note_assumptions(model, context)
+        if self._other and self._dry_run:
+            self._hold_other_parts(model, self._other.other_parts())
         # Like TRL's prepare_peft_model, keep one dtype for the weights that FSDP shards.
         if training(workload) and self._quantized and not splits(workload, "fsdp"):
             adapters.prepare_for_kbit_training(model)
@@ -235,6 +237,16 @@ class Builder:
                         "generation_config.json could not be fetched, so its beams are left out"
                     )
 
+    def _hold_other_parts(self, model: nn.Module, counts: dict[str, int]) -> None:
+        """Keep as much memory beside a pipeline's denoiser as its other parts' weights take."""
+        weight = next(model.parameters())
+        vars(model)["other_parts"] = [weight.new_empty(count) for count in counts.values()]
+        if counts:
+            self.notes.append(
+                f"the figures are for one step of the denoiser, beside the weights of "
+                f"{', '.join(counts)}; body=True counts guidance and decoding too"
+            )
+
     def _note_assumptions(self, model: nn.Module, context: BuildContext) -> None:
         """Note the kernels and weights that may use other memory than the user expects."""
         if self._context.engine != DEVICE and self._context.hardware.kind != "cpu":
@@ -302,7 +314,6 @@ class Builder:
         if self.workload.attention:
             raise InvalidInput("attention is a setting of transformers' models; leave it out")
         self._default_precision("fp32")  # both libraries load it unless they are asked otherwise
-        self.notes += [other.note] if other.note else []
         dtype, size = weight_dtype(self.workload), self._image_size
         return self._outline(lambda: other.construct(dtype, size), "fp32")
 

@@ -7,11 +7,13 @@ import inspect
 from typing import Any
 
 import torch
+import transformers
 from safetensors.torch import load_file
 from torch import nn
 from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
 
 from ..._core.errors import InvalidInput, Undecidable
+from .. import torch_compat as compat
 from ..checkpoints.files import CONFIG, DENOISERS, PIPELINE, JsonFile, folder_of, read_file
 from .libraries import require
 
@@ -23,7 +25,7 @@ class OtherModel:
     file: JsonFile
     part: str | None = None
     """The folder within a pipeline that holds the model."""
-    note: str | None = None
+    pipeline: JsonFile | None = None
 
     @property
     def is_timm(self) -> bool:
@@ -65,6 +67,18 @@ class OtherModel:
         model.load_state_dict(weights)
         return model
 
+    def other_parts(self) -> dict[str, int]:
+        """Return how many weights each other model of its pipeline has. ``to`` moves them all."""
+        if self.pipeline is None:
+            return {}
+        counts = {}
+        for name, (library, class_name) in _parts_of(self.pipeline).items():
+            if name != self.part and (file := read_file(self.file.model, f"{name}/{CONFIG}")):
+                with compat.outside_modes(), torch.device("meta"):
+                    part = _part(file, library, class_name)
+                counts[name] = sum(each.numel() for each in part.parameters()) if part else 0
+        return counts
+
     def _diffusers_class(self) -> Any:
         diffusers, name = require("diffusers", "a diffusers model"), self.file.values["_class_name"]
         cls = getattr(diffusers, str(name), None)
@@ -79,18 +93,12 @@ def other_model(main: JsonFile) -> OtherModel | None:
     """Return the model that a file describes, or ``None`` if it is not timm's or diffusers'."""
     values = main.values
     if main.path.name == PIPELINE:
-        parts = [name for name, value in values.items() if isinstance(value, list) and all(value)]
+        parts = _parts_of(main)
         part = next((name for name in DENOISERS if name in parts), None)
         file = read_file(main.model, f"{part}/{CONFIG}") if part else None
         if file is None:
             raise Undecidable("the pipeline has no unet or transformer; name one model's folder")
-        rest = ", ".join(
-            name for name in parts if (name != part and "encoder" in name) or name == "vae"
-        )
-        note = (
-            f"the figures are for the pipeline's {part} alone, without {rest}; body=True counts all"
-        )
-        return OtherModel(file, part, note if rest else None)
+        return OtherModel(file, part, main)
     is_timm = isinstance(values.get("architecture"), str) and "model_type" not in values
     return (
         OtherModel(main)
@@ -99,3 +107,29 @@ def other_model(main: JsonFile) -> OtherModel | None:
         or ("_class_name" in values and "model_type" not in values)
         else None
     )
+
+
+def _parts_of(pipeline: JsonFile) -> dict[str, list[str]]:
+    """Return the library and the class of each part that a pipeline has."""
+    values = pipeline.values.items()
+    return {
+        name: each
+        for name, each in values
+        if isinstance(each, list) and len(each) == 2 and all(each)
+    }
+
+
+def _part(file: JsonFile, library: str, class_name: str) -> nn.Module | None:
+    """Return a part's model, found as ``get_class_obj_and_candidates`` in diffusers finds it."""
+    diffusers = require("diffusers", "a diffusers model")
+    homes = {"diffusers": diffusers, "transformers": transformers}
+    cls = getattr(
+        homes.get(library) or getattr(diffusers.pipelines, library, None), class_name, None
+    )
+    if not isinstance(cls, type):
+        raise Undecidable(f"the pipeline's {class_name} is not in diffusers or transformers")
+    if not issubclass(cls, nn.Module):
+        return None
+    if config_class := getattr(cls, "config_class", None):
+        return cls(config_class.from_dict(file.values))
+    return OtherModel(file).construct(torch.float32, None)

@@ -18,6 +18,7 @@ from ..._core import patches
 from ..._core.errors import Undecidable
 from ..._core.units import format_size
 from ..checkpoints.files import folder_of
+from ..checkpoints.hub import revision_of
 from .context import BuildContext
 
 
@@ -36,7 +37,7 @@ def load_pretrained(
     no safetensors weights.
     """
     cls: type[transformers.PreTrainedModel] = type(outline)
-    source = folder_of(source)
+    source, options["revision"] = folder_of(source), revision_of(source)
     require_safetensors(source, getattr(options["config"], "transformers_weights", None))
     if "use_kernels" in inspect.getsource(cls.from_pretrained) and not hub_kernels_asked_for():
         options["use_kernels"] = False
@@ -77,7 +78,12 @@ def require_safetensors(source: str, named: str | None) -> None:
         names = [named] if named else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]
         found = any(
             ".safetensors" in name
-            and cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+            and cached_file(
+                source,
+                name,
+                revision=revision_of(source),
+                _raise_exceptions_for_missing_entries=False,
+            )
             for name in names
         )
     if not found:
