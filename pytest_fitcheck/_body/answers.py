@@ -97,8 +97,10 @@ class BodyAnswers:
         arguments = getattr(getattr(item, "callspec", None), "params", {})
         given = dict(arguments)
         pass_to_arguments(item, marks, workload, fields.keys() - wide_fields(item, marks))
+        self._runner.prepare(item)
         try:
-            recording = self._dry_run.record(functools.partial(self._runner.run, item), how)
+            run = functools.partial(self._runner.run, item, in_order=how.in_order)
+            recording = self._dry_run.record(run, how)
         finally:
             arguments.update(given)
         self._tests_run.add(item.nodeid)

@@ -2,15 +2,19 @@
 
 Once the body has read a value that is not certain, a failed assertion is counted and passed over.
 A loop that waits for an unreal value ends. Each line of a test also reports that it starts,
-which tells the line of the peak.
+which tells the line of the peak. A comparison of numbers that are not real may be turned around.
 """
 
 from __future__ import annotations
 
 import ast
+import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+from .comparisons import Origins
+from .rewritten import COMPARISONS
 
 HOOKS = "__fitcheck__"
 """The name under which rewritten modules find ``rewritten.py``."""
@@ -22,6 +26,7 @@ _TESTS = re.compile(r"_?test|set_?up", re.I)
 # Another function of such a name only makes the dry run more lenient with assertions.
 _CLOCKS = re.compile(
     r"(time|perf_counter|monotonic|process_time)(_ns)?|(utc)?now|default_timer|timeit"
+    r"|elapsed_time|do_bench"
 )
 # These compile a function from its source text or its bytecode.
 _COMPILERS = ("triton.", "torch.jit.", "numba.", "jax.jit")
@@ -42,6 +47,8 @@ class _Rewriter(ast.NodeTransformer):
         self._path = path
         self._imported: dict[str, str] = {}
         """What each imported name stands for, as ``{"tl": "triton.language"}``."""
+        self._origins: Origins | None = None
+        """Those of the function being visited, unless the code being visited only checks."""
 
     def visit_Import(self, node: ast.Import) -> ast.AST:
         self._imported |= {each.asname: each.name for each in node.names if each.asname}
@@ -56,25 +63,29 @@ class _Rewriter(ast.NodeTransformer):
         decorators = [self._full_name(each) for each in node.decorator_list]
         if any(name.startswith(_COMPILERS) for name in decorators):
             return node
+        origins = Origins(node)
         if _TESTS.match(node.name) or not _FIXTURES.isdisjoint(decorators):
             docstring = node.body[:1] if ast.get_docstring(node) is not None else []
             node.body = [*docstring, *self._with_line_marks(node.body[len(docstring) :])]
-        return self.generic_visit(node)
+        with self._following(origins):
+            return self.generic_visit(node)
 
     visit_AsyncFunctionDef = visit_FunctionDef
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
         if isinstance(node.test, ast.Constant):
             return self._passing_over(node, reports_errors=True)
-        self.generic_visit(node)
+        with self._following(None):
+            self.generic_visit(node)
         self._note_assertion(node)
         node.test = ast.copy_location(_call("holds", node.test, self._place(node)), node.test)
         return node
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
-        self.generic_visit(node)
         if not _calls_assertion(node.value):
-            return node
+            return self.generic_visit(node)
+        with self._following(None):
+            self.generic_visit(node)
         self._note_assertion(node)
         return self._passing_over(node, reports_errors=_name_of(node.value) == "fail")
 
@@ -83,6 +94,28 @@ class _Rewriter(ast.NodeTransformer):
         if _CLOCKS.fullmatch(_name_of(node)):
             return ast.copy_location(_call("timed", node), node)
         return node
+
+    def visit_If(self, node: ast.If) -> ast.AST:
+        if not isinstance(node.body[-1], ast.Raise):
+            return self.generic_visit(node)
+        test, node.test = node.test, ast.Constant(True)
+        self.generic_visit(node)
+        with self._following(None):
+            node.test = self.visit(test)
+        return node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        names = tuple(type(each).__name__ for each in node.ops)
+        is_eager = all(isinstance(each, ast.Name | ast.Constant) for each in node.comparators[1:])
+        if not self._origins or not is_eager or not set(names) <= COMPARISONS.keys():
+            return self.generic_visit(node)
+        lines = self._origins.lines_of(node)
+        self.generic_visit(node)
+        if not lines and not isinstance(node.ops[0], _ORDERINGS):
+            return node
+        facts = (str(self._path), node.lineno, node.col_offset, lines, names)
+        constant = ast.Constant(facts)  # type: ignore[arg-type]
+        return ast.copy_location(_call("compared", constant, node.left, *node.comparators), node)
 
     def visit_Raise(self, node: ast.Raise) -> ast.AST:
         raises_assertion = node.exc and _name_of(node.exc) == "AssertionError"
@@ -111,6 +144,12 @@ class _Rewriter(ast.NodeTransformer):
         if _name_of(node.iter) in ("count", "cycle"):
             return self._with_an_end(node, [])
         return self.generic_visit(node)
+
+    @contextlib.contextmanager
+    def _following(self, origins: Origins | None) -> Iterator[None]:
+        outer, self._origins = self._origins, origins
+        yield
+        self._origins = outer
 
     def _with_an_end(self, loop: ast.While | ast.For, conditions: list[ast.expr]) -> list[ast.stmt]:
         for part in ast.walk(loop):

@@ -98,11 +98,23 @@ class Cards:
             return 0
         return sum(compat.allocator_counters(index).refusals for index in range(self._count))
 
+    def requested_bytes(self) -> int:
+        """Return the sum of all that this process has ever allocated."""
+        cards = range(self._count if torch.cuda.is_initialized() else 0)
+        return sum(compat.allocator_counters(index).requested for index in cards)
+
+    def held_bytes(self, *, collects: bool = True) -> int:
+        """Return the most that this process holds on a card, beyond what it had before the body."""
+        if collects and torch.cuda.is_initialized():
+            self._free_caches()
+        return max(now - before for now, before in zip(self._left(), self._inherited, strict=True))
+
     def _free_caches(self) -> None:
         drop_quantization_tables()
         compat.drop_blas_workspaces(torch.cuda)
         if self._left() != self._inherited:
             gc.collect()
+            torch.cuda.ipc_collect()  # as the allocator does before it runs out
         if self._left() != self._inherited and "torch._dynamo" in sys.modules:
             torch.compiler.reset()
             gc.collect()

@@ -21,22 +21,39 @@ from .._core.units import MIB
 from .._ml import torch_compat as compat
 from .._virtual import hollow, runtime, values
 from .folders import scratch_folder
-from .headers import SHAPES_KEY, hollow_copy
+from .headers import SEAL, SHAPES_KEY, hollow_copy
 from .host_memory import blank
 
 _MAX_REAL_FILE_BYTES = 128 * MIB
+_TORCH, _NUMPY = ("pt", "torch", "pytorch"), ("np", "numpy")
 _NOTE = b"checkpoints, of which only the shapes were read"
 
 
 @functools.cache
 def install() -> None:
     """Patch the functions of torch and safetensors that save and load tensors."""
-    after_import("safetensors.torch", _patch_safetensors)
+    after_import("safetensors", _patch_reading)
+    after_import("safetensors.torch", _patch_saving)
     compat.intercept_checkpoints(_ArchiveWriter, _ArchiveReader)
 
 
-def _patch_safetensors(module: ModuleType) -> None:
-    save_file, safe_open = module.save_file, module.safe_open
+def _patch_reading(module: ModuleType) -> None:
+    safe_open = module.safe_open
+
+    def open_file(
+        filename: str, framework: str, device: object = "cpu", **options: object
+    ) -> object:
+        path = Path(filename)
+        if framework in (*_TORCH, *_NUMPY) and path.is_file() and (copy := _hollow_copy_of(path)):
+            runtime.report(b"unwritten", _NOTE)
+            return _HollowFile(safe_open(copy, "pt"), device if framework in _TORCH else None)
+        return safe_open(filename, framework, device, **options)
+
+    patches.patch_everywhere("safetensors:safe_open", open_file)
+
+
+def _patch_saving(module: ModuleType) -> None:
+    save_file = module.save_file
 
     @functools.wraps(save_file)
     def save(
@@ -49,39 +66,41 @@ def _patch_safetensors(module: ModuleType) -> None:
         if shapes:
             metadata = {**(metadata or {}), SHAPES_KEY: json.dumps(shapes)}
         save_file({**tensors, **empty}, filename, metadata)
-
-    def open_file(
-        filename: str, framework: str, device: object = "cpu", **options: object
-    ) -> object:
-        path = Path(filename)
-        if framework in ("pt", "torch") and path.is_file():
-            readable = _hollow_copy_of(path) if path.stat().st_size > _MAX_REAL_FILE_BYTES else path
-            handle = safe_open(readable, framework)
-            if SHAPES_KEY in (handle.metadata() or {}):
-                runtime.report(b"unwritten", _NOTE)
-                return _HollowFile(handle, device)
-        return safe_open(filename, framework, device, **options)
+        if shapes:
+            with Path(filename).open("ab") as file:
+                file.write(SEAL)
 
     patches.patch_everywhere("safetensors.torch:save_file", save)
-    patches.patch_everywhere("safetensors.torch:safe_open", open_file)
 
 
 def _is_unreal(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and values.state_of(tensor) < runtime.ASSUMED
 
 
-def _hollow_copy_of(path: Path) -> Path:
-    version = repr((path.resolve(), path.stat().st_mtime_ns, path.stat().st_size))
-    copy = scratch_folder() / "local" / hashlib.sha256(version.encode()).hexdigest()
-    if not copy.exists():
-        with path.open("rb") as file:
-            content = hollow_copy(lambda at, count: os.pread(file.fileno(), count, at), str(path))
-        write_atomically(copy, content, durable=False)
+def _hollow_copy_of(path: Path) -> Path | None:
+    """Return a hollow copy with no seal, if the file is hollow or too large to read."""
+    with path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        is_sealed = os.pread(file.fileno(), len(SEAL), max(size - len(SEAL), 0)) == SEAL
+        if not is_sealed and size <= _MAX_REAL_FILE_BYTES:
+            return None
+        version = repr((path.resolve(), path.stat().st_mtime_ns, size))
+        copy = scratch_folder() / "local" / hashlib.sha256(version.encode()).hexdigest()
+        if not copy.exists():
+            content = (
+                os.pread(file.fileno(), size, 0)
+                if size <= _MAX_REAL_FILE_BYTES
+                else hollow_copy(lambda at, count: os.pread(file.fileno(), count, at), str(path))
+            )
+            write_atomically(copy, content.removesuffix(SEAL), durable=False)
     return copy
 
 
 class _HollowFile:
-    """Acts as ``safetensors.safe_open`` does, for a file that has hollow tensors."""
+    """Acts as ``safetensors.safe_open`` does, for a file that has hollow tensors.
+
+    With no ``device``, it gives numpy's arrays.
+    """
 
     def __init__(self, handle: Any, device: Any) -> None:
         self._handle, self._device = handle, device
@@ -99,10 +118,10 @@ class _HollowFile:
     def metadata(self) -> dict[str, str] | None:
         return self._metadata or None
 
-    def get_tensor(self, name: str) -> Tensor:
+    def get_tensor(self, name: str) -> object:
         return self.get_slice(name)[...]
 
-    def get_tensors(self) -> dict[str, Tensor]:
+    def get_tensors(self) -> dict[str, object]:
         return {name: self.get_tensor(name) for name in self.offset_keys()}
 
     def get_slice(self, name: str) -> _Slice:
@@ -115,7 +134,11 @@ class _Slice:
     """One tensor of a ``_HollowFile``. It has a ``shape`` of its own if it is hollow."""
 
     def __init__(
-        self, stored: Callable[[], Tensor], dtype: str, shape: list[int] | None, device: str | int
+        self,
+        stored: Callable[[], Tensor],
+        dtype: str,
+        shape: list[int] | None,
+        device: str | int | None,
     ) -> None:
         self._stored, self._dtype, self._shape, self._device = stored, dtype, shape, device
 
@@ -125,11 +148,15 @@ class _Slice:
     def get_shape(self) -> list[int]:
         return list(self._stored().shape if self._shape is None else self._shape)
 
-    def __getitem__(self, index: Any) -> Tensor:
+    def __getitem__(self, index: Any) -> object:
         tensor = self._stored()
         if self._shape is not None:
             tensor = blank(self._shape, tensor.dtype)
-        return (tensor if index is ... else tensor[index]).to(self._device)
+        tensor = tensor if index is ... else tensor[index]
+        if self._device is None:
+            runtime.note_uncertain_read()
+            return super(Tensor, tensor).numpy()  # the patched method would fill it
+        return tensor.to(self._device)
 
 
 class _ArchiveWriter:

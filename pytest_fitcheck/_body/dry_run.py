@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 
 from .._core.cards_file import Peak
 from .._core.device import Device
-from .._core.findings import read_findings
+from .._core.findings import LINE_FILE, read_findings
 from .._core.protocol import Pass
 from .._core.recording import BodyFacts, Ending, Recording
 from .._core.result import SIMULATED, VIRTUAL, Memory
@@ -21,6 +22,7 @@ from .._virtual import recorder, runtime
 from .._virtual.recorder import Recorder
 from .assertions import assertion_lines
 from .cards import SMALL_BYTES, Cards, seed_generators
+from .failures import watching_futures
 from .folders import private_folder, scratch_folder
 from .meter import BodyMeter
 from .processes import Started
@@ -36,54 +38,73 @@ class BodyDryRun:
         self._device = device
         self._imports_were_uncertain = read_findings(scratch_folder()).uncertain
         self._was_refused = False
+        self._line_file = os.open(scratch_folder() / LINE_FILE, os.O_WRONLY | os.O_CREAT, 0o600)
 
     def record(self, execute: Callable[[], Recording], how: Pass) -> Recording:
         """Call ``execute``, which runs a body with its fixtures, and add to what that returns."""
         overflows_before, inherited = self.cards.refusals(), self.cards.empty()
+        requested_before = self.cards.requested_bytes()
         seed_generators()
         meter, started = BodyMeter(self.cards.kept_bytes), Started()
+
+        def line_starts(place: str) -> None:
+            meter.line_starts(place)
+            self._note_line(place)
+
         state = Recorder(
             scratch_folder(),
             how.generous,
-            on_line=meter.line_starts,
+            how.flipped,
+            how.numbers,
+            on_line=line_starts,
             assertion_lines=assertion_lines,
             uncertain=self._imports_were_uncertain,
         )
         _lift_limit_after(how.lift_limit_after, state)
+        state.hand_down()
+        self._note_line("")
         try:
-            with meter.running(), started.watching(), recorder.recording(state):
+            with meter.running(), started.watching(), recorder.recording(state), watching_futures():
                 ended = execute()
         finally:
             runtime.lift_limit(False)
         peaks, findings = self.cards.peaks(), state.findings()
         capacity = self._device.total_bytes if how.lift_limit_after is None else None
-        memories = meter.memories(self._device, capacity)
-        memory, notes = _fullest(memories, peaks, bool(started), sum(inherited))
+        memories = meter.memories(self._device, capacity, has_graphs=findings.has_graphs)
+        has_processes = bool(started) or findings.has_processes
+        memory, notes = _fullest(memories, peaks, has_processes, sum(inherited))
         facts = dataclasses.replace(
             ended.body or BodyFacts(),
             failed_assertions=tuple(state.failed_assertions),
             ended_loops=state.ended_loops,
             allocator_refusals=self.cards.refusals() - overflows_before,
-            started_processes=bool(started),
+            started_processes=has_processes,
+            overflowed_in_thread=state.overflowed_in_thread,
+            uncertain=state.uncertain or findings.uncertain,
             failed_process=started.failure(),
-            leaked_bytes=self._leaked_bytes(inherited),
+            leaked_bytes=0 if how.in_order else self._leaked_bytes(inherited),
             inherited_bytes=sum(inherited),
             follows_refusal=self._was_refused,
             missed_leftovers=any(map(_may_be_remembered, findings.missed)),
         )
         self._was_refused |= bool(findings.refused)
-        places = dict.fromkeys([*state.reads, *findings.assumed])
+        elsewhere = (place for place in findings.assumed if not state.only_checks(place))
         return dataclasses.replace(
             ended,
             memory=memory,
             notes=notes,
-            guessed_at=tuple(place for place in places if not state.only_checks(place)),
+            guessed_at=tuple(dict.fromkeys([*state.reads, *elsewhere])),
             findings=dataclasses.replace(findings, missed=()),
             body=facts,
+            requested_bytes=self.cards.requested_bytes() - requested_before,
             # Most errors of a body are a download or a service that may be there next time.
             transient=bool(findings.refused)
             or not (findings.full or ended.ending is Ending.COMPLETED),
         )
+
+    def _note_line(self, place: str) -> None:
+        """Keep the running line in a file, for the parent to name if this process never answers."""
+        os.pwrite(self._line_file, place.encode(errors="replace") + b"\n", 0)
 
     def _leaked_bytes(self, inherited: list[int]) -> int:
         """Empty the cards, and return what the body has left on them."""

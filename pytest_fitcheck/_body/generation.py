@@ -13,7 +13,7 @@ from torch import Tensor
 from .._core import patches
 from .._core.after_import import after_import
 from .._core.recording import END_OF_GENERATION
-from .._virtual import runtime, values
+from .._virtual import guessing, runtime, values
 
 
 @functools.cache
@@ -50,7 +50,9 @@ def _guessing(criterion: type) -> type:
         real: Tensor = criterion.__call__(self, input_ids, *args, **kwargs)
         if values.state_of(input_ids) >= runtime.INEXACT:
             return real
-        goes_on = values.guess(END_OF_GENERATION) or input_ids.shape[-1] < self.fitcheck_min_length
+        goes_on = (
+            guessing.guess(END_OF_GENERATION) or input_ids.shape[-1] < self.fitcheck_min_length
+        )
         return torch.full_like(real, not goes_on)
 
     return type(criterion.__name__, (criterion,), {"__call__": stops})

@@ -1,7 +1,7 @@
 """Hollow safetensors files, which have their tensors' names and shapes but not their values.
 
-A hollow tensor is stored with no elements, and its shape is in the file's metadata. So any other
-reader fails on the file, and cannot take it for a checkpoint. This module does not import torch.
+A hollow tensor is stored with no elements, and its shape is in the file's metadata. ``SEAL``
+follows the last tensor, so that any other reader refuses the file. This module imports no torch.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 SHAPES_KEY = "fitcheck_hollow"
+SEAL = b"\nfitcheck left out the values\n"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 # Quantizers keep settings in small integer tensors, as bitsandbytes does in ``quant_state``.
 _MAX_SETTINGS_BYTES = 512
@@ -47,4 +48,4 @@ def hollow_copy(read: Read, name: str) -> bytes:
     header["__metadata__"] = metadata | {SHAPES_KEY: json.dumps(shapes)}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text + data
+    return len(text).to_bytes(8, "little") + text + data + SEAL

@@ -7,9 +7,10 @@ on the card. Until a tensor becomes hollow, only the kernels that fill a new ten
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -25,8 +26,9 @@ from .._ml.tracing.operators import (
     predicted_layout,
     tensors_in,
 )
-from .._virtual import hollow, recorder, runtime, values
-from .._virtual.kernels import power_of_number, with_tensors
+from .._virtual import guessing, hollow, recorder, runtime, values
+from .._virtual.kernels import with_tensors
+from .._virtual.replaced_kernels import power_of_number
 
 _FILLERS = {"normal_", "uniform_", "fill_", "zero_"}
 _ALLOCATORS = {"empty", "empty_strided"}
@@ -73,10 +75,32 @@ def _noting_hollow_reads(method: Callable[..., object]) -> Callable[..., object]
             and type(tensor) in _PLAIN
             and hollow.is_hollow(tensor)
         ):
-            values.note_uncertain_read()
+            _fill_with_guess(tensor)
         return method(tensor, *args, **kwargs)
 
     return read
+
+
+def _fill_with_guess(tensor: Tensor) -> None:
+    """Give a large hollow tensor the guess for its elements, as far as the RAM's budget goes."""
+    runtime.note_uncertain_read()
+    state = recorder.current
+    has_room = tensor.nbytes <= _MAX_FILL_BYTES and state.filled_bytes < _FILL_BUDGET
+    if tensor.nbytes > _LARGE and has_room and all(tensor.stride()):
+        state.filled_bytes += tensor.nbytes
+        with compat.below_autograd(), _computing_as_usual():
+            value = guessing.truth() if tensor.dtype == torch.bool else guessing.elements(tensor)
+            tensor.detach().copy_(torch.as_tensor(value, device="cpu"))
+
+
+@contextlib.contextmanager
+def _computing_as_usual() -> Iterator[None]:
+    """Let the CPU's kernels work on hollow tensors' bytes within this context."""
+    outer, runtime.thread.following = runtime.thread.following, True
+    try:
+        yield
+    finally:
+        runtime.thread.following = outer
 
 
 def _wrap_kernels(wanted: Callable[[str], bool]) -> None:
@@ -134,7 +158,8 @@ class _HostKernel:
         return None if self._info.returns_nothing else result
 
     def _launch(self, keys: object, kwargs: Mapping[str, object], args: Sequence[object]) -> object:
-        return self._kernel(keys, *with_tensors(args, self._positions), **kwargs)
+        with compat.one_thread():  # this holds the GIL, which another thread's operator would need
+            return self._kernel(keys, *with_tensors(args, self._positions), **kwargs)
 
     def _allocate(
         self, launch: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
@@ -162,17 +187,23 @@ class _HostKernel:
         """Run an operator that hands values to the program, or sizes its result by them."""
         if runtime.thread.computing:
             return launch(args)
-        guess = values.guess()
+        (first, *_), name = tensors_in(args), self._info.name
+        if name == "_local_scalar_dense" and first.dtype != torch.bool:
+            return type(launch(args))(guessing.number(first))  # type: ignore[call-arg]
+        if name.startswith(("_unique", "unique", "bincount")) and first.nbytes > _LARGE:
+            _fill_with_guess(first)
+            with _computing_as_usual():
+                return map_tensors(hollow.make_hollow, launch(args))
+        is_yes_or_no = name in ("_local_scalar_dense", "equal", "allclose")
+        guess = guessing.truth(sets_size=not is_yes_or_no)
 
         def guessed(tensor: Tensor) -> Tensor:
             if tensor.dtype != torch.bool or not hollow.is_hollow(tensor):
                 return tensor
             return torch.full((), guess, device="cpu").expand(tensor.shape)
 
-        if self._info.name in ("equal", "allclose"):
+        if name in ("equal", "allclose"):
             return guess
-        if values.seeks_rare_values():
-            guess = False
         result = launch(map_tensors(guessed, args))
         for tensor in tensors_in(result):
             hollow.make_hollow(tensor)

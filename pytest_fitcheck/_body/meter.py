@@ -96,8 +96,11 @@ class BodyMeter:
         self._line = place
         self._note_change()
 
-    def memories(self, device: Device, capacity: int | None) -> list[Memory]:
-        """Return what the body took on each card, and stop the allocator's history."""
+    def memories(self, device: Device, capacity: int | None, *, has_graphs: bool) -> list[Memory]:
+        """Return what the body took on each card, and stop the allocator's history.
+
+        The replay knows of no graph's pool, so with one the need is all that was reserved.
+        """
         histories = compat.allocator_histories(torch.cuda) if self._cards else []
         if self._cards:
             compat.record_allocations(torch.cuda, None)
@@ -113,9 +116,11 @@ class BodyMeter:
                 if kept:
                     trace.events.insert(0, kinds.Allocation(kept, "load", kinds.WEIGHTS, ""))
                 memory = replay(trace, installed_runtime(device), capacity, VIRTUAL)
+            need = card.reserved + device.context_bytes if has_graphs else memory.required_bytes
             memories.append(
                 dataclasses.replace(
                     memory,
+                    required_bytes=need,
                     peak_allocated_bytes=card.allocated,
                     peak_reserved_bytes=card.reserved,
                     peak_module=card.peak_line or None,

@@ -6,9 +6,11 @@
 from __future__ import annotations
 
 import contextlib
+import numbers
+import operator
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .._core.project import is_users_module
 from .._virtual import recorder
@@ -18,8 +20,18 @@ from .._virtual.recorder import Recorder
 # limit of its own, so it gets more.
 _MAX_ROUNDS, _MAX_ROUNDS_WITH_LIMIT = 256, 5000
 
-# An error that one of these raises, or the user's own code,
-# is a check that failed.
+COMPARISONS: dict[str, Callable[..., object]] = {
+    "Lt": operator.lt,
+    "LtE": operator.le,
+    "Gt": operator.gt,
+    "GtE": operator.ge,
+    "Eq": operator.eq,
+    "NotEq": operator.ne,
+}
+_Comparison = tuple[str, int, int, tuple[int, ...], tuple[str, ...]]
+"""Its file, line and column, the lines that its operands come from, and its operators."""
+
+# An error that one of these raises, or the user's own code, is a check that failed.
 _TESTING_PACKAGES = (
     "_pytest.",
     "unittest.",
@@ -52,7 +64,30 @@ def timed(value: object) -> object:
     """Return what a clock gave, and note that the body has read a time."""
     if observed := _observed():
         observed.uncertain = True
+        observed.note_number(sys._getframe(1))
     return value
+
+
+def compared(comparison: _Comparison, *operands: object) -> object:
+    """Return a comparison's result. If a number that is not real decides it, that is a guess."""
+    file, line, column, origins, names = comparison
+    result = COMPARISONS[names[0]](operands[0], operands[1])
+    for index in range(1, len(names)):
+        result = result and COMPARISONS[names[index]](operands[index], operands[index + 1])
+    observed = _observed()
+    if not observed or not observed.number_lines:
+        return result
+    if not all(isinstance(each, numbers.Real | list) for each in operands):
+        return result
+    site = f"{file}:{line}|{column}"
+    is_guessed = any((file, origin) in observed.number_lines for origin in origins)
+    if observed.floats_read and any(isinstance(each, float) for each in operands):
+        # It may have come as an argument or an attribute. Settings, unlike losses, do not change.
+        is_guessed |= observed.operands.setdefault(site, operands) != operands
+    if not is_guessed:
+        return result
+    observed.answered += 1
+    return observed.answer(site, bool(result))
 
 
 def passed_over(place: str, reports_errors: bool) -> bool:
@@ -102,6 +137,7 @@ def loop_ends(place: str, may_have_limit: bool) -> bool:
     if not (observed := _observed()):
         return False
     (rounds, before), guesses = observed.rounds.get(place, (0, -1)), observed.reads.total()
+    guesses += observed.answered if observed.flipped else 0
     rounds += guesses > before >= 0
     observed.rounds[place] = rounds, guesses
     if rounds < (_MAX_ROUNDS_WITH_LIMIT if may_have_limit else _MAX_ROUNDS):

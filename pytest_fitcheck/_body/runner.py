@@ -8,18 +8,22 @@ import sys
 import traceback
 import unittest
 from collections.abc import Generator
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from _pytest.nodes import Node
 
 from .._core.error_kinds import ErrorKind, causes, classify_error
 from .._core.errors import one_line
 from .._core.project import is_users_module
 from .._core.recording import BodyFacts, Ending, Recording
+from .._core.result import Held
 from .._frontend.plugin.hooks.failure_cleanup import drop_locals
 from .._ml.tracing.guesses import VALUE_ERRORS
+from .._virtual import recorder
 from .assertions import HOOKS
-from .cards import Cards, ProcessState
+from .cards import SMALL_BYTES, Cards, ProcessState
 from .leftovers import Leftovers
 
 _COMPLETED = Recording(ending=Ending.COMPLETED)
@@ -44,10 +48,16 @@ class BodyRunner:
         self._endings: list[tuple[str, Recording]] = []
         self._state = self._first_state = ProcessState()
         self._fixtures_use_cards = False
+        self._fixture_sizes: dict[str, dict[str, int]] = {}
+        """By the node id of their scope: what the running test's wide fixtures allocated."""
 
-    def run(self, item: pytest.Item) -> Recording:
-        """Run a test once, and leave no fixture of it on the cards."""
+    def prepare(self, item: pytest.Item) -> None:
+        """Tear down the fixtures whose scope has ended before this test."""
         self._tear_down(keeping=item)
+
+    def run(self, item: pytest.Item, *, in_order: bool) -> Recording:
+        """Run a test once. Leave no fixture of it on the cards, unless tests run ``in_order``."""
+        self._fixture_sizes = {}
         if not self.is_spent and not self._leftovers.drop():
             self.tear_down_all()
             if self.is_spent:  # by the teardown of an earlier test's fixtures
@@ -55,6 +65,7 @@ class BodyRunner:
                 return Recording(ending=Ending.LOST, message="its files are gone", body=facts)
         self._endings, self._state = [], ProcessState()
         _make_hypothesis_repeatable(item)
+        _pass_over_wrong_output(item)
         try:
             # With its parent as the next item, pytest keeps the fixtures of wider scopes.
             item.ihook.pytest_runtest_protocol(item=item, nextitem=item.parent)
@@ -66,9 +77,13 @@ class BodyRunner:
             vars(sys).pop(name, None)
         _forget_instance(item)
         self._state.restore()
-        if self._fixtures_use_cards or self._cards.hold_anything() or not self._leftovers.drop():
+        ended = _first_that_counts(self._endings)
+        if in_order:
+            return ended
+        held = self._release_by_scope(item) if self._cards.hold_anything() else None
+        if self._fixtures_use_cards or held is not None or not self._leftovers.drop():
             self.tear_down_all()
-        return _first_that_counts(self._endings)
+        return replace(ended, body=replace(ended.body or BodyFacts(), held=tuple(held or ())))
 
     def tear_down_all(self) -> None:
         """Tear down the fixtures of every scope."""
@@ -83,10 +98,14 @@ class BodyRunner:
     ) -> Generator[None, object, object]:
         if request.scope == "function":
             return (yield)
+        before = self._cards.held_bytes(collects=False)
         try:
             with self._leftovers.keeping_files_of(request):
                 return (yield)
         finally:
+            if (size := self._cards.held_bytes(collects=False) - before) >= SMALL_BYTES:
+                sizes = self._fixture_sizes.setdefault(request.node.nodeid, {})
+                sizes[f"the fixture {request.fixturename}"] = size
             self._state = ProcessState()  # what it sets holds for the tests after this one
             self._fixtures_use_cards |= self._cards.were_used()
 
@@ -109,10 +128,28 @@ class BodyRunner:
         """Set no timer, since time on a virtual card is not real. ``fitcheck_timeout`` applies."""
         return True
 
-    def _tear_down(self, keeping: pytest.Item | None) -> None:
+    def _release_by_scope(self, item: pytest.Item) -> list[Held]:
+        """End each scope around a test in turn, and return what was held until its end."""
+        held, left = [], self._cards.held_bytes()
+        for scope in reversed(item.listchain()[:-1]):
+            if left < SMALL_BYTES:
+                break
+            self._tear_down(keeping=scope.parent)
+            after = self._cards.held_bytes()
+            size, left = left - (after if scope.parent else 0), after
+            for holder, most in [
+                *self._fixture_sizes.get(scope.nodeid, {}).items(),
+                (item.nodeid, size),
+            ]:
+                if (part := min(most, size)) >= SMALL_BYTES:
+                    held.append(Held(holder, scope.nodeid, part))
+                    size -= part
+        return held
+
+    def _tear_down(self, keeping: Node | None) -> None:
         # The error of a wide fixture's teardown belongs to no one test.
         with contextlib.suppress(Exception, pytest.fail.Exception, pytest.skip.Exception):
-            self._session._setupstate.teardown_exact(keeping)
+            self._session._setupstate.teardown_exact(keeping)  # type: ignore[arg-type]
 
 
 def _first_that_counts(endings: list[tuple[str, Recording]]) -> Recording:
@@ -130,7 +167,10 @@ def _first_that_counts(endings: list[tuple[str, Recording]]) -> Recording:
 def _ending_of(error: BaseException, item: pytest.Item) -> Recording:
     if isinstance(error, pytest.skip.Exception | pytest.xfail.Exception | unittest.SkipTest):
         return Recording(ending=Ending.SKIPPED, message=str(error))
-    errors = list(getattr(error, "exceptions", None) or [error])  # it may be a group
+    group = getattr(error, "exceptions", None) or getattr(error, "failures", None)
+    errors = [
+        getattr(each, "exc_info", (None, each))[1] for each in group or [error]
+    ]  # a doctest's
     first, where = errors[0], _line_of(errors[0], item)
     what = f"raised {one_line(first)}"
     if isinstance(first, AssertionError) and HOOKS in str(first):  # pytest shows the rewritten code
@@ -163,16 +203,30 @@ def _forget_instance(item: pytest.Item) -> None:
         vars(item)["_obj"] = None
 
 
+def _pass_over_wrong_output(item: pytest.Item) -> None:
+    """Treat the output that a doctest expects as an assertion."""
+    if isinstance(item, pytest.DoctestItem):
+        checker = vars(item.runner)["_checker"]
+        check = type(checker).check_output
+        item.dtest.globs = dict(vars(item).setdefault("fitcheck_globals", item.dtest.globs))
+        vars(checker)["check_output"] = lambda *args: (
+            check(checker, *args) or recorder.current.pass_over(item.name)
+        )
+
+
 def _make_hypothesis_repeatable(item: pytest.Item) -> None:
-    """Give a hypothesis test the same examples each time, with no deadline and no shrinking."""
+    """Give a hypothesis test the same examples each time, with no deadline and no shrinking.
+
+    Its own choice of phases holds, and saved examples are replayed. The sandbox drops new ones.
+    """
     function = getattr(item, "function", None)
     if settings := getattr(function, "_hypothesis_internal_use_settings", None):
         hypothesis = sys.modules["hypothesis"]
+        if vars(function).get("_hypothesis_internal_use_seed") is None and not settings.derandomize:
+            vars(function)["_hypothesis_internal_use_seed"] = 0
         vars(function)["_hypothesis_internal_use_settings"] = hypothesis.settings(
             settings,
             deadline=None,
-            derandomize=True,
-            database=None,
-            phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
+            phases=[each for each in settings.phases if each.name not in ("shrink", "explain")],
             suppress_health_check=list(hypothesis.HealthCheck),
         )

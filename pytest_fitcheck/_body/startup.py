@@ -10,7 +10,10 @@ from .._core.device import BODY_VARIABLE
 def install() -> None:
     """Patch this process if it is part of a body's dry run. torch calls this as it is imported."""
     if os.environ.get(BODY_VARIABLE):
+        from .._virtual import recorder
         from . import checkpoints, failures, generation, host_memory, hub
+        from .folders import scratch_folder
 
+        recorder.inherit(scratch_folder())
         for module in (host_memory, checkpoints, generation, hub, failures):
             module.install()

@@ -8,6 +8,7 @@ from .._core import protocol
 from .._core.device import Target
 from .._core.errors import Undecidable
 from .._core.protocol import Answer, Conditions, Question
+from .._core.recording import Recording
 from .._core.result import VIRTUAL, Result
 from .._core.user_code.dependencies import Dependencies
 from .._core.workload import Workload, changes
@@ -23,12 +24,15 @@ class BodyProber(Prober):
         super().__init__(cache, timeout=child.timeout, progress=progress)
         self.leaked_bytes = 0
         """The most that a pass through the selected test has left on the cards."""
+        self.results: list[tuple[Workload, Result]] = []
+        """Of each dry run of the selected test."""
         self._child = child
         self._nodeid, self._marked = "", Workload()
 
     def select(self, nodeid: str, marked: Workload) -> None:
         """Make the next questions be about this test, whose marks give ``marked``."""
         self._nodeid, self._marked, self.leaked_bytes = nodeid, marked, 0
+        self.results = []
 
     def run_body(self, workload: Workload, *, keeps_fixtures: bool = True) -> Result:
         """Dry-run the test's own body with these settings."""
@@ -37,7 +41,15 @@ class BodyProber(Prober):
         request = protocol.Request(subject, VIRTUAL, runs_body=True, keeps_fixtures=keeps_fixtures)
         result = self._judged(request, workload, target)
         self.leaked_bytes = max(self.leaked_bytes, result.leaked_bytes)
+        self.results.append((workload, result))
         return result
+
+    def run_in_order(self, workload: Workload, tick: Callable[[], None]) -> Recording:
+        """Make one pass on cards that still hold what the passes before it left. None is stored."""
+        target = self._child.target
+        how = protocol.Pass(in_order=True)
+        request = protocol.Request(self._subject(workload, target), VIRTUAL, how, runs_body=True)
+        return self.ask(request, Conditions(target.device), tick).recording
 
     def ask(
         self, question: Question, conditions: Conditions, tick: Callable[[], None] = lambda: None

@@ -12,10 +12,16 @@ from typing import NamedTuple
 from .allocator.runtime import NCCL_NOTE
 
 _MAX_NAMED = 3
+LINE_FILE = "line"
+"""Its first line names the line of the test that a child is running."""
 # benchmarks/scripts.py gives these figures.
 CONTEXT_NOTE = (
     "the need has the catalogue's size of the CUDA context; in published runs, a real card held a "
     "median of 0.2 GiB more beyond torch's counters, and at worst 2.2 GiB"
+)
+_TIMED_NOTE = (
+    "times and readings on a virtual card are not real, so what is chosen by timing, such as "
+    "inductor's padding of a matrix product, may need more on a card"
 )
 
 
@@ -37,6 +43,19 @@ class Findings:
     """The memory that a library would have asked for."""
     assumed: tuple[str, ...] = ()
     """The lines that read values which are not real."""
+    answers: tuple[tuple[str, bool], ...] = ()
+    """Each site at which a guess could steer the program, with an answer that it got there."""
+    unbounded: tuple[str, ...] = ()
+    """The lines that read numbers which could have any size."""
+    has_counts: bool = False
+    """A number was read that has room between its bounds."""
+    has_picks: bool = False
+    """The user's code read what follows from made-up indices."""
+    has_graphs: bool = False
+    has_processes: bool = False
+    """Another process has imported torch."""
+    overflowed: tuple[str, ...] = ()
+    """The threads and processes that an overflow ended."""
     timed: bool = False
     full: tuple[int, ...] = ()
     """The cards that refused an allocation."""
@@ -59,6 +78,7 @@ class Findings:
     def notes(self) -> list[str]:
         """Return a sentence on what is lacking, and one on each kind of memory left out."""
         notes = [f"the virtual GPU lacks {listed(self.lacking)}"] if self.lacking else []
+        notes += [_TIMED_NOTE] if self.timed else []
         notes += [NCCL_NOTE] if self.has_nccl else []
         notes += [f"the dry run had no values for {what}" for what in self.unwritten]
         return notes + [f"the virtual GPU leaves out {memory}" for memory in self.uncounted]
@@ -81,6 +101,13 @@ def read_findings(folder: Path, start: int = 0) -> Findings:
         lacking=texts("lacks"),
         uncounted=texts("uncounted"),
         assumed=texts("assumed"),
+        answers=tuple((text[2:], text[0] == "1") for text in texts("answer")),
+        unbounded=texts("unbounded"),
+        has_counts=bool(texts("counted")),
+        has_picks=bool(texts("picked")),
+        has_graphs=bool(texts("graph")),
+        has_processes=bool(texts("process")),
+        overflowed=texts("overflowed"),
         timed=bool(texts("timed")),
         full=tuple(map(int, texts("full"))),
         unwritten=texts("unwritten"),

@@ -12,7 +12,7 @@ import msgspec
 
 from .device import Accelerators, Device, Target
 from .recording import Ending, Recording
-from .result import META
+from .result import META, StrEnum
 from .user_code.encoding import EncodedWorkload
 
 
@@ -43,15 +43,32 @@ class _Question(msgspec.Struct, tag=True, frozen=True):
     subject: Step | CollectedTest
 
 
+class Numbers(StrEnum):
+    """What a pass gives for the numbers that are not known."""
+
+    ENDS = "ends"
+    """The highest or the lowest, and for one with no bounds a number near 1 or near 0."""
+    MIDDLE = "middle"
+    HIGHEST = "highest"
+    """The highest also where indices were made up, and all that is computed from them."""
+    STRETCHED = "stretched"
+    """A far larger number for each that has no bounds, to show whether a size hangs on it."""
+
+
 class Pass(msgspec.Struct, frozen=True):
     """How to go through a step or a body once. The judge chooses each."""
 
     generous: bool = True
     """Which of two guesses answers a read of a value that is not real."""
+    flipped: tuple[str, ...] = ()
+    """The sites that get the other answer."""
+    numbers: Numbers = Numbers.ENDS
     lift_limit_after: int | None = None
     """Refuse only so many allocations, and none after those, to learn the whole need."""
     fresh: bool = False
     """Use a process in which no other test has run."""
+    in_order: bool = False
+    """For a body: keep what the tests before it have left on the cards, as a real run does."""
 
 
 class Request(_Question, frozen=True):

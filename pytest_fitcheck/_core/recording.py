@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from .findings import Findings, Refusal
-from .result import Found, StrEnum
+from .result import Found, Held, StrEnum
 
 END_OF_GENERATION = "the end of a generation"
 """Stands in ``guessed_at`` for the question whether a token that is not real was the last."""
@@ -62,6 +62,10 @@ class BodyFacts:
     allocator_refusals: int = 0
     started_processes: bool = False
     failed_process: str | None = None
+    overflowed_in_thread: bool = False
+    uncertain: bool = False
+    """It read a value that a card might not give."""
+    held: tuple[Held, ...] = ()
     leaked_bytes: int = 0
     """What it left on the cards, if that is more than libraries' caches."""
     refused_on_import: tuple[Refusal, ...] = ()
@@ -89,6 +93,10 @@ class Recording(Found):
     """It ended in an error of a kind by which a program rejects a value."""
     certain_bytes: int = 0
     """On ``meta``: the need of all that was allocated before the first guess."""
+    overflows_before_guessing: bool = False
+    """The judge sets this as it joins a pass that overflowed with one that went on."""
+    requested_bytes: int = 0
+    """On a virtual card: the sum of all allocations, which any change of a size shows in."""
     shortage: Shortage | None = None
     findings: Findings | None = None
     """On a virtual card: how the pass differed from one on a real card."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
 from .device import on_virtual_cards
 
@@ -91,6 +92,18 @@ class Memory:
     """The part that no smaller batch, shorter sequence or checkpointing takes away."""
 
 
+class Held(NamedTuple):
+    """Memory on a card that outlives a test."""
+
+    holder: str
+    """A fixture's name in words, or else the test's node id."""
+    scope: str
+    """The node id of the class, module or folder at whose end it is freed, or else empty."""
+    size: int
+    by_a_guess: bool = False
+    """With some guess, the test did not leave it."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Found:
     """The fields that a child's ``Recording`` hands on to the judge's ``Result``."""
@@ -129,3 +142,4 @@ class Result(Found):
     """For ``unknown``: it fits with some tensor values and not with others."""
     leaked_bytes: int = 0
     """What a body left on the cards."""
+    held: tuple[Held, ...] = ()

@@ -16,8 +16,10 @@ from torch import Tensor
 from .._core import patches
 from .._ml import torch_compat as compat
 from .._ml.tracing.operators import info_of, tensors_in
-from . import hollow, host_kernels, runtime, values
+from . import bounds, guessing, hollow, host_kernels, runtime, values
 from .assumptions import HAS_ASSUMPTION, MAY_ASSERT, assume_result, would_assert
+from .equivalents import EQUIVALENTS, UNREAD
+from .replaced_kernels import replacement_for
 from .runtime import ASSUMED, INEXACT, UNKNOWN, UNWRITTEN, thread
 
 _Arguments = Sequence[object]
@@ -44,6 +46,8 @@ _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: t
 def install() -> None:
     """Wrap every CUDA kernel of ATen. torch calls this as it is imported on virtual cards."""
     _wrap_kernels([each for each in compat.operators_for("CUDA") if each.namespace == "aten"])
+    for capability in compat.built_capabilities():
+        runtime.built_for(capability)
     load: Callable[[str], None] = torch.ops.load_library
 
     def load_and_wrap(path: str) -> None:
@@ -65,8 +69,7 @@ def _wrap_kernels(operators: list[compat.Operator]) -> None:
 
 
 def _wrap(operator: compat.Operator, kernel: Callable[..., object]) -> Callable[..., object]:
-    if operator in (torch.ops.aten.pow.Scalar, torch.ops.aten.pow.Scalar_out):
-        kernel = power_of_number
+    kernel = replacement_for(operator, kernel)
     follower: _Follower | None = None  # most operators are never called
 
     def run(keys: object, *args: object, **kwargs: object) -> object:
@@ -77,16 +80,6 @@ def _wrap(operator: compat.Operator, kernel: Callable[..., object]) -> Callable[
 
     compat.hide_from_dynamo(run)
     return run
-
-
-def power_of_number(
-    keys: object, base: float, exponent: Tensor, out: Tensor | None = None
-) -> Tensor:
-    """``pow_Scalar_out`` in ``Pow.cpp``, whose kind of number on a card cannot reach Python."""
-    dtype = torch.result_type(base, exponent)
-    return torch.pow(
-        torch.scalar_tensor(base, dtype=dtype, device=exponent.device), exponent, out=out
-    )
 
 
 def with_tensors(args: _Arguments, positions: Sequence[int]) -> _Arguments:
@@ -114,6 +107,10 @@ class _Follower:
         ]
         overwrites = info.name in _OVERWRITERS or (info.is_random and info.in_place)
         self._first_read = int(overwrites)
+        has_equivalent = info.name in EQUIVALENTS
+        self._unread = {
+            at for at, name in enumerate(self._names) if has_equivalent and name in UNREAD
+        }
         self._outs = {argument.name for argument in schema.arguments if argument.is_out}
         self._updates_statistics = "running_mean" in self._names and "backward" not in info.name
         results = [result.name for result in schema.returns]
@@ -165,7 +162,7 @@ class _Follower:
     def _read(self, keys: object, args: _Arguments, kwargs: _Keywords) -> object:
         """Run an operator that hands its last tensor's values to the program."""
         with compat.below_autograd():
-            values.demand(tensors_in(args)[-1])
+            guessing.demand(tensors_in(args)[-1])
         return self._launch_computed(keys, args, kwargs)
 
     def _copy(self, keys: object, args: _Arguments, kwargs: _Keywords) -> object:
@@ -173,7 +170,7 @@ class _Follower:
         if not target.is_cpu:
             return self._follow(keys, args, kwargs)
         if not values.is_small(source) and source.nbytes > values.MAX_FLOAT_BYTES:
-            hollow.make_hollow(target)
+            bounds.carry_to_host(source, hollow.make_hollow(target))
         return self._read(keys, args, kwargs)
 
     def _launch_computed(self, keys: object, args: _Arguments, kwargs: _Keywords) -> object:
@@ -192,14 +189,17 @@ class _Follower:
             dim = args[3] or 0
         assert isinstance(dim, int)
         with compat.below_autograd():
-            guess, expected = values.demand(source), None
+            if is_there := values.state_of(source) >= ASSUMED:
+                guessing.demand(source, sets_size=True)
+            guess, ends = is_there or guessing.truth(source, sets_size=True), bounds.of(source)
             state = values.state_of(source)
-            if state >= ASSUMED:
-                expected = self._compute_count(args)
+            expected = self._compute_count(args) if state >= ASSUMED else None
         if expected:
             count = expected[0].shape[dim] if expected[0].dim() else 1
         elif self._name in _COUNTERS_BY_DIMENSION:
             count = source.shape[dim] if guess else 1
+        elif guess and ends and self._name in ("_unique", "_unique2"):
+            count = min(source.numel(), ends[1] - ends[0] + 1)
         else:
             count = source.numel() if guess else int(self._name != "nonzero")
         outer, thread.flags.count_to_read = thread.flags.count_to_read, count
@@ -209,6 +209,8 @@ class _Follower:
             thread.flags.count_to_read = outer
         with compat.below_autograd():
             _store(tensors_in(result), expected or [], state)
+        for tensor in tensors_in(result):
+            bounds.forget(tensor)
         return result
 
     def _compute_count(self, args: _Arguments) -> list[Tensor]:
@@ -220,6 +222,8 @@ class _Follower:
 
     def _follow(self, keys: object, args: _Arguments, kwargs: _Keywords) -> object:
         read = tensors_in(args[self._first_read :])
+        if self._unread:
+            read = tensors_in([each for at, each in enumerate(args) if at not in self._unread])
         if kwargs:
             read += tensors_in([value for key, value in kwargs.items() if key not in self._outs])
         written = self._written(args, kwargs)
@@ -230,11 +234,16 @@ class _Follower:
             with compat.below_autograd():
                 asserts = would_assert(self._name.removesuffix("_"), args)
         if state >= ASSUMED and not asserts and all(map(values.is_small, [*read, *written])):
+            if self._info.reads_values and state <= INEXACT:
+                self._demand_sizes(args)
             return self._launch_and_compute(keys, args, kwargs, written, state)
         result = self._launch(keys, args, kwargs)
+        if self._name == "torchvision::nms" and isinstance(result, Tensor):
+            result = _kept_boxes(result, len(read[0]))
         outputs = [t for t in written or tensors_in(result) if values.is_dense_on_card(t)]
         if self._updates_statistics:
             outputs += tensors_in(result)
+        self._follow_bounds(args, kwargs, outputs)
         for tensor in outputs:
             runtime.mark(tensor.data_ptr(), values.span(tensor), UNKNOWN)
         if self._flags or (
@@ -245,6 +254,26 @@ class _Follower:
         if asserts:
             runtime.device_assert()
         return result
+
+    def _demand_sizes(self, args: _Arguments) -> None:
+        """Log a read of the tensors by whose values an operator sizes its result."""
+        tensors = tensors_in(args)
+        if self._name in ("index", "masked_select"):
+            tensors = [tensor for tensor in tensors[1:] if tensor.itemsize == 1]
+        elif self._name not in ("bincount", "repeat_interleave"):
+            return
+        with compat.below_autograd():
+            for tensor in tensors[: 1 if self._name == "bincount" else None]:
+                guessing.demand(tensor, sets_size=True)
+
+    def _follow_bounds(self, args: _Arguments, kwargs: _Keywords, outputs: list[Tensor]) -> None:
+        if outputs and not outputs[-1].is_floating_point():
+            with compat.below_autograd():
+                bounds.follow(self._name, self._with_dimension(args, kwargs), kwargs, outputs)
+
+    def _with_dimension(self, args: _Arguments, kwargs: _Keywords) -> _Arguments:
+        """Return the arguments of ``sort.stable`` in the order of ``sort``'s."""
+        return (args[0], kwargs["dim"]) if self._name == "sort" and "dim" in kwargs else args
 
     def _written(self, args: _Arguments, kwargs: _Keywords) -> list[Tensor]:
         written = self._info.written_tensors(tuple(args), kwargs) if self._info.written else []
@@ -283,6 +312,11 @@ class _Follower:
                 pairs = zip(_positions(result), _positions(expected), strict=False)
                 wanted = {id(ours): right for ours, right in pairs}
                 _store(made, [wanted.get(id(tensor)) for tensor in made], state)
+            if expected is None or state == ASSUMED:
+                self._follow_bounds(args, kwargs, [*written, *made])
+            else:
+                for tensor in (*written, *made):
+                    bounds.forget(tensor)
             if expected is None:
                 self._assume(args, kwargs, result, [*written, *made], [UNKNOWN])
             elif self._is_extension:
@@ -318,9 +352,10 @@ class _Follower:
         if not self._info.reads_values:
             return result  # a choice of kernel, say
         if (expected is None or state == ASSUMED) and not thread.computing:
-            values.guess()
-        elif state == INEXACT and not thread.computing:
-            values.note_uncertain_read()
+            answer = guessing.truth()
+            return answer if isinstance(result, bool) else result
+        if state == INEXACT and not thread.computing:
+            runtime.note_uncertain_read()
         return result if expected is None else expected
 
     def _assume(
@@ -332,7 +367,7 @@ class _Follower:
         states: list[int],
     ) -> None:
         if self._name in HAS_ASSUMPTION and outputs:
-            assume_result(self._name, args, outputs, states)
+            assume_result(self._name, self._with_dimension(args, kwargs), outputs, states)
         named = dict(zip(self._names, args, strict=False)) | kwargs
         named |= dict(zip(self._result_names, _positions(result), strict=False))
         for flag in tensors_in([named.get(name) for name in self._flags]):
@@ -390,9 +425,15 @@ def _reshaped(result: object, expected: object, state: int) -> object:
     return result
 
 
+def _kept_boxes(result: Tensor, boxes: int) -> Tensor:
+    """Return the result of nms for unknown boxes, of which it keeps all, or only the best."""
+    return result.new_empty(boxes if guessing.truth(sets_size=True) else min(boxes, 1))
+
+
 def _unwritten(tensor: object) -> object:
     """Forget what an earlier tensor left in a new one's memory."""
     if isinstance(tensor, Tensor):
         followed = not thread.flags.in_operator and values.is_small(tensor)
         runtime.mark(tensor.data_ptr(), values.span(tensor), UNWRITTEN if followed else UNKNOWN)
+        bounds.forget(tensor)
     return tensor

@@ -6,13 +6,17 @@ Wrapped kernels, patches and the user's rewritten code all reach it through ``cu
 from __future__ import annotations
 
 import contextlib
+import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import FrameType
 
 from .._core.findings import Findings, log_size, read_findings
 from . import runtime
+
+_GUESS_FILE = "guess"
 
 
 @dataclass
@@ -23,10 +27,18 @@ class Recorder:
     """The virtual machine's, in which all its processes log their findings."""
     generous: bool = True
     """The guess for a value that is not real."""
+    flipped: Collection[str] = ()
+    numbers: str = "ends"
+    """These two are as in ``protocol.Pass``."""
     ends_loops: bool = False
     """Whether a line that reads too many guesses is an error, as it is in a marked step."""
     reads: Counter[str] = field(default_factory=Counter)
     """How many guesses each line has read."""
+    bounds: dict[int, tuple[object, tuple[int, int]]] = field(default_factory=dict)
+    """The type and the bounds of unknown integers, by the address of their storage."""
+    floats_read: int = 0
+    number_lines: set[tuple[str, int]] = field(default_factory=set)
+    """The lines that were running while a guessed number or a time was read."""
     filled_bytes: int = 0
     """How much of large host tensors has been written."""
     refusals_left: int = 0
@@ -43,6 +55,11 @@ class Recorder:
     rounds: dict[str, tuple[int, int]] = field(default_factory=dict)
     """For each loop: its rounds in a row that read a guess, and the guesses so far."""
     ended_loops: dict[str, int] = field(default_factory=dict)
+    operands: dict[str, tuple[object, ...]] = field(default_factory=dict)
+    """What each comparison of floats was last given."""
+    answered: int = 0
+    """How many comparisons a guess has decided."""
+    overflowed_in_thread: bool = False
 
     def __post_init__(self) -> None:
         self._log_start = log_size(self.folder) if self.folder else 0
@@ -51,20 +68,50 @@ class Recorder:
         """Return what all the machine's processes have logged during this pass."""
         return read_findings(self.folder, self._log_start) if self.folder else Findings()
 
+    def answer(self, site: str, natural: bool) -> bool:
+        """Log and return the answer for a site: the other one, if the judge has flipped it."""
+        answer = natural != (site in self.flipped)
+        runtime.report(b"answer", f"{answer:d} {site}".encode(errors="replace"))
+        return answer
+
+    def note_number(self, frame: FrameType | None) -> None:
+        """Note the lines through which a number that is not real is about to be returned."""
+        while frame and self.on_line:
+            self.number_lines.add((frame.f_code.co_filename, frame.f_lineno))
+            frame = frame.f_back
+
+    def hand_down(self) -> None:
+        """Have the processes that this pass starts make the same guesses."""
+        if self.folder:
+            guess = [self.generous, list(self.flipped), self.numbers]
+            (self.folder / _GUESS_FILE).write_text(json.dumps(guess), encoding="ascii")
+
     def only_checks(self, place: str) -> bool:
         """Return whether a line is an assertion of a body, so that no guess steers the program."""
         return place in self.assertion_lines
 
     def pass_over(self, place: str) -> bool:
         """Count a failed assertion and return true, unless all values read were certain."""
-        self.uncertain = self.uncertain or self.findings().uncertain
-        if self.uncertain:
+        if self.is_uncertain():
             self.failed_assertions.append(place)
+        return self.uncertain
+
+    def is_uncertain(self) -> bool:
+        """Return whether any process of the pass has read a value that a card might not give."""
+        self.uncertain = self.uncertain or self.findings().uncertain
         return self.uncertain
 
 
 current = Recorder()
 """Outside a pass, as under ``run`` or in a test's own process, it guesses and nobody reads it."""
+
+
+def inherit(folder: Path) -> None:
+    """Make the guesses that a body's pass has handed down, if this process is part of one."""
+    with contextlib.suppress(FileNotFoundError):
+        guess = json.loads((folder / _GUESS_FILE).read_bytes())
+        current.generous, current.flipped, current.numbers = guess
+        runtime.set_generous(current.generous)
 
 
 @contextlib.contextmanager
@@ -73,7 +120,9 @@ def recording(recorder: Recorder) -> Iterator[Recorder]:
     global current
     runtime.forget_findings()
     outer, current = current, recorder
+    runtime.set_generous(recorder.generous)
     try:
         yield recorder
     finally:
         current = outer
+        runtime.set_generous(outer.generous)

@@ -47,7 +47,14 @@ clear_host = _bind("clear_host", None, c_void_p, c_size_t)
 report = _bind("report", None, c_char_p, c_char_p)
 allow_waiting = _bind("allow_waiting", None, c_double)
 forget_findings = _bind("forget_findings", None)
+built_for = _bind("built_for", None, c_int)
+set_generous = _bind("set_generous", None, c_int)
 _flags_address = _bind("thread", c_void_p)
+
+
+def note_uncertain_read() -> None:
+    """Log that the program has read a value which a card might not give."""
+    report(b"uncertain", b"")
 
 
 class _Thread(threading.local):

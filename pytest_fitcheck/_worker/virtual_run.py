@@ -35,7 +35,9 @@ def record(
     kernels.install()
     cards, lifted = mapped_cards(workload), how.lift_limit_after is not None
     counters = Counters(torch.cuda, device, None if lifted else capacity, others, cards)
-    recorder = Recorder(Path(os.environ[VIRTUAL_GPU_VARIABLE]), how.generous, ends_loops=True)
+    folder = Path(os.environ[VIRTUAL_GPU_VARIABLE])
+    recorder = Recorder(folder, how.generous, how.flipped, how.numbers, ends_loops=True)
+    requested = -_requested_bytes()
     notes: list[str] = []
     runtime.ignore_capacity(lifted)
     try:
@@ -50,11 +52,23 @@ def record(
     finally:
         runtime.ignore_capacity(False)
     findings = recorder.findings()
+    if findings.has_graphs and run.memory:  # the replay knows of no graph's pool
+        need = (run.memory.peak_reserved_bytes or 0) + device.context_bytes
+        run = dataclasses.replace(run, memory=dataclasses.replace(run.memory, required_bytes=need))
     notes += [NCCL_NOTE] if has_ranks(workload) else []
     notes = list(dict.fromkeys([*run.notes, *notes]))
     return dataclasses.replace(
-        run, notes=tuple(notes), findings=findings, guessed_at=findings.assumed
+        run,
+        notes=tuple(notes),
+        findings=findings,
+        guessed_at=findings.assumed,
+        requested_bytes=requested + _requested_bytes(),
     )
+
+
+def _requested_bytes() -> int:
+    cards = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return sum(compat.allocator_counters(index).requested for index in cards)
 
 
 def is_spent(device: Device) -> bool:

@@ -1,6 +1,7 @@
 """Bodies in plans for several cards, under gates, in the cache, and before a real run."""
 
 import json
+import re
 
 import pytest
 from support import virtual_gpu
@@ -81,7 +82,7 @@ def test_a_hang_and_a_broken_file_leave_the_other_tests_their_verdicts(run, pyte
     source = "def test_hangs(): time.sleep(600)\ndef test_next(): take(1)"
     done = run(*BODY, "--fitcheck-timeout=3", source=TAKE + source)
     assert done.verdicts == ["unknown", "fits"]
-    assert "timed out after 3 s" in done.cases[0]["reason"]
+    assert re.search(r"timed out after 3 s.*, at test_it\.py:\d", done.cases[0]["reason"])
     assert "no_such_module" in done.text
     assert done.ret == 1
 

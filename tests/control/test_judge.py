@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from pytest_fitcheck._control.judge.passes import settle
 from pytest_fitcheck._core.findings import Findings, Refusal
@@ -147,6 +148,51 @@ CASES = {
         {FIRST: body(**RAISED, guessed_at=LINE, refuses_values=True), OTHER_GUESS: body()},
         "ok",
         "",
+    ),
+    "a skip after an uncertain value": (
+        BODY,
+        {FIRST: body(**SKIPPED, facts={"uncertain": True})},
+        "unknown",
+        "that is no evidence",
+    ),
+    "a skip for a gap of the virtual GPU": (
+        BODY,
+        {FIRST: body(**SKIPPED, logged={"lacking": ("cudaX",)})},
+        "unknown",
+        "lacks cudaX",
+    ),
+    "a skip that one guess avoids": (
+        BODY,
+        {FIRST: body(2, **SKIPPED, guessed_at=LINE), OTHER_GUESS: body()},
+        "ok",
+        "",
+    ),
+    "a branch that went only one way": (
+        BODY,
+        {
+            FIRST: body(guessed_at=LINE, logged={"answers": (("t.py:1|0", True),)}),
+            OTHER_GUESS: body(logged={"answers": (("t.py:1|0", True),)}),
+            Pass(flipped=("t.py:1|0",)): overflow(guessed_at=LINE),
+            Pass(flipped=("t.py:1|0",), lift_limit_after=0): body(20),
+        },
+        "unknown",
+        "with some it needs 20.0 GiB (simulated, virtual GPU), and with others 1.0 GiB",
+    ),
+    "a size that grows with a number": (
+        BODY,
+        {
+            FIRST: body(guessed_at=LINE, logged={"unbounded": LINE}, requested_bytes=4),
+            OTHER_GUESS: body(),
+            Pass(numbers="stretched"): body(logged={"unbounded": LINE}, requested_bytes=4096),
+        },
+        "unknown",
+        "no bound, read at tests/test_it.py:7",
+    ),
+    "a thread overflows unnoticed": (
+        BODY,
+        {FIRST: body(logged={"full": (0,), "overflowed": ("a thread did",)}), WHOLE: body(20)},
+        "oom",
+        "a thread did",
     ),
     "a body that overflows": (BODY, {FIRST: overflow(), WHOLE: body(20)}, "oom", ""),
     "a body that caught two overflows first": (
@@ -295,7 +341,7 @@ def test_whatever_is_recorded_the_judge_ends_and_claims_only_what_it_saw(recordi
         return seen[request.how]
 
     result = settle(BODY, record)
-    replaced = {Pass(how.generous, how.lift_limit_after) for how in seen if how.fresh}
+    replaced = {replace(how, fresh=False) for how in seen if how.fresh}
     capped = [
         each for how, each in seen.items() if how.lift_limit_after is None and how not in replaced
     ]

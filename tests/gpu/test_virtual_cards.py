@@ -1,10 +1,13 @@
 """What torch and its libraries do on virtual cards. ``tox`` runs these on two."""
 
+import ctypes
+import math
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pynvml
 import pytest
 import torch
 from hypothesis import given
@@ -19,7 +22,7 @@ if not on_virtual_cards():
     pytest.skip("needs python -m pytest_fitcheck run", allow_module_level=True)
 
 from pytest_fitcheck._core.findings import read_findings
-from pytest_fitcheck._virtual import runtime
+from pytest_fitcheck._virtual import bounds, runtime
 from pytest_fitcheck._virtual.values import state_of
 
 
@@ -232,13 +235,121 @@ def test_a_recurrent_layer_keeps_its_weights_and_asks_for_no_more(layer, options
     size = sum(weight.nbytes for weight in biased.parameters())
     assert model.weight_ih_l0.untyped_storage().nbytes() == size
     model(torch.ones(5, 3, 8, device="cuda"))[0].sum().backward()
-    assert "reserve space" in findings().uncounted[-1]
+    assert findings().uncounted[-1] == "cuDNN's workspace for recurrent layers"
 
 
 def test_what_is_lacking_is_named(findings):
-    with pytest.raises(RuntimeError, match="virtual GPU lacks cudaIpcGetMemHandle"):
-        torch.ones(1, device="cuda").untyped_storage()._share_cuda_()
-    assert findings().lacking == ("cudaIpcGetMemHandle",)
+    pynvml.nvmlInit()
+    with pytest.raises(pynvml.NVMLError):
+        pynvml.nvmlDeviceGetFanSpeed(pynvml.nvmlDeviceGetHandleByIndex(0))
+    assert ctypes.CDLL(None).cudaMallocArray() == ctypes.CDLL(None).cudaGetLastError() == 801
+    assert findings().lacking == ("nvmlDeviceGetFanSpeed", "cudaMallocArray")
+
+
+@pytest.mark.parametrize(("layer", "reserve"), [(torch.nn.LSTM, 736e6), (torch.nn.GRU, 864e6)])
+def test_a_recurrent_layer_reserves_what_cudnn_did_in_pytorch_issue_2895(layer, reserve):
+    model, source = layer(320, 320, 4).cuda(), torch.ones(500, 50, 320, device="cuda")
+    before = torch.cuda.memory_allocated()
+    output = model(source)[0]
+    assert torch.cuda.memory_allocated() - before - output.nbytes == pytest.approx(reserve, 0.01)
+
+
+def attention_gradient(x):
+    x = x.view(1, 2, 4, 8).requires_grad_()
+    output = functional.scaled_dot_product_attention(x, x * 2, x + 1, is_causal=True)
+    return torch.autograd.grad(output.square().sum(), x)[0]
+
+
+def recurrent(x):
+    torch.manual_seed(0)
+    return torch.nn.LSTM(8, 4, 2, bidirectional=True).to(x.device)(x.view(4, 2, 8))[0]
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        attention_gradient,
+        recurrent,
+        lambda x: functional.conv2d(x.view(1, 4, 4, 4), x[:16].view(4, 1, 2, 2), groups=4),
+        lambda x: functional.grid_sample(
+            x.view(1, 4, 4, 4), x.view(1, 4, 8, 2), align_corners=True
+        ),
+        lambda x: x.repeat(100).mode().values,
+        lambda x: torch.linalg.eigvals(x.view(8, 8)).abs().sort().values,
+    ],
+)
+def test_operators_that_only_cuda_has_give_the_cpus_values(operation):
+    source = torch.linspace(-1, 1, 64).sin().roll(5) ** 3
+    found = operation(source.cuda())
+    assert real(found)
+    torch.testing.assert_close(found.cpu(), operation(source), atol=1e-4, rtol=1e-3)
+
+
+def test_a_graph_keeps_its_pool_and_its_replay_leaves_no_stale_values():
+    graph, source = torch.cuda.CUDAGraph(), torch.ones(4, device="cuda")
+    with torch.cuda.graph(graph):
+        result = source * 2
+        address = torch.empty(64 * MIB, dtype=torch.uint8, device="cuda").data_ptr()
+    result.zero_()
+    graph.replay()
+    assert (real(source), real(result)) == (True, False)
+    assert torch.empty(64 * MIB, dtype=torch.uint8, device="cuda").data_ptr() != address
+
+
+def test_readings_and_peers_are_answered_and_named(findings):
+    assert torch.cuda.utilization() + torch.cuda.temperature() + torch.cuda.power_draw() > 0
+    assert torch.cuda.memory_usage() < torch.cuda.clock_rate()
+    assert findings().timed
+    assert torch.cuda.can_device_access_peer(0, 1)
+    assert findings().assumed == ("whether two cards can access each other",)
+
+
+@pytest.mark.parametrize(
+    ("shape", "status"),
+    [
+        ((1, 65535, 1, 1024, 1, 1, 0), 0),
+        ((1, 70000, 1, 32, 1, 1, 0), 1),
+        ((1, 1, 1, 64, 32, 1, 0), 1),
+        ((1, 1, 1, 32, 1, 1, MIB), 1),
+    ],
+)
+def test_a_launch_past_the_cards_limits_is_refused(shape, status):
+    library = ctypes.CDLL(None)
+    assert library.cuLaunchKernel(None, *shape, None, None) == status
+    library.cudaGetLastError()
+
+
+def test_nccl_refuses_two_ranks_on_one_card():
+    made, library = (ctypes.c_void_p * 2)(), ctypes.CDLL(None)
+    assert library.ncclCommInitAll(made, 2, (ctypes.c_int * 2)(0, 0)) == 5
+
+
+COUNTING = [
+    lambda x: x.sum(0, keepdim=True),
+    lambda x: x.cumsum(1),
+    lambda x: x * -3 + 2,
+    lambda x: x - x.flip(0),
+    lambda x: x.clamp(-2, 5),
+    lambda x: x % 7,
+    lambda x: x // 2,
+    lambda x: (x > 0).long(),
+    lambda x: x.argmax(1, keepdim=True),
+    lambda x: x.sort(0).indices,
+    lambda x: x.amax(1, keepdim=True),
+    lambda x: torch.cat([x, x * x]),
+    lambda x: torch.where(x >= 1, x, 9),
+    lambda x: x.clone().t()[:1].add_(4).t(),
+]
+
+
+@given(st.integers(0, 99), st.lists(st.sampled_from(COUNTING), max_size=4))
+def test_true_values_lie_within_the_bounds_of_hidden_ones(seed, operations):
+    true = (torch.rand(5, 3, generator=torch.Generator().manual_seed(seed)) > 0.5).long()
+    hidden = (unknown(5, 3) > 0.5).long()
+    for operation in operations:
+        true, hidden = operation(true), operation(hidden)
+    low, high = bounds.of(hidden) or (-math.inf, math.inf)
+    assert low <= true.min() <= true.max() <= high
 
 
 def test_the_profiler_and_kernels_that_compile_at_first_use_lack_nothing(findings):
@@ -292,6 +403,11 @@ def test_a_collective_of_one_rank_keeps_its_values(tmp_path):
 
 
 def test_the_private_interfaces_that_need_a_card():
+    assert 80 in compat.built_capabilities()
+    threads = torch.get_num_threads()
+    with compat.one_thread():
+        assert torch.get_num_threads() == 1
+    assert torch.get_num_threads() == threads
     calls = []
 
     def wrap(kernel):

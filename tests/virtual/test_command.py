@@ -122,11 +122,11 @@ def test_a_query_fills_its_outputs_or_names_itself():
 size = c_size_t(1 << 47)
 assert (cuda.cudnnDropoutGetStatesSize(None, byref(size)), size.value) == (0, 0)
 assert cuda.cudnnGetConvolutionGroupCount(None, byref(size)) != 0
-assert cuda.cudaStreamBeginCapture(None, 0) != 0
+assert cuda.cudaMallocArray() != 0
 """
     done = run("t4", source)
     assert done.returncode == 0, done.stderr
-    assert "lacks cudnnGetConvolutionGroupCount, cudaStreamBeginCapture" in done.stderr
+    assert "lacks cudnnGetConvolutionGroupCount, cudaMallocArray" in done.stderr
     assert "leaves out cuDNN's workspace" in done.stderr
 
 

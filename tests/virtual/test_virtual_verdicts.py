@@ -133,8 +133,16 @@ def catches_its_own(model, batch, optimizer):
 
 
 def captures_a_graph(model, batch, optimizer):
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         grab(GIB)
+    grab(GIB), graph.reset()
+
+
+def reads_the_fan(model, batch, optimizer):
+    import pynvml
+
+    pynvml.nvmlInit()
+    pynvml.nvmlDeviceGetFanSpeed(pynvml.nvmlDeviceGetHandleByIndex(0))
 
 
 def misspelt(model, batch, optimizer):
@@ -149,7 +157,8 @@ def misspelt(model, batch, optimizer):
         (large_by_a_real_mask, "too_big", "needs 20.2 GiB"),
         (catches_its_own, "fits", "needs 1.2 GiB"),
         (misspelt, "invalid", "wieght"),
-        (captures_a_graph, "unknown", "the virtual GPU lacks cudaStreamBeginCapture"),
+        (captures_a_graph, "fits", "needs 2."),
+        (reads_the_fan, "unknown", "the virtual GPU lacks nvmlDeviceGetFanSpeed"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

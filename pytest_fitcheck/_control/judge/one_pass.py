@@ -97,7 +97,7 @@ def _body_overflows(recording: Recording) -> bool:
     body, findings = recording.body, recording.findings
     if not body or not findings or not findings.full:
         return False
-    if recording.ending is Ending.OUT_OF_MEMORY:
+    if recording.ending is Ending.OUT_OF_MEMORY or findings.overflowed:
         return True
     return body.started_processes and _error_of(recording, body, findings) is not None
 
@@ -107,6 +107,8 @@ def _error_of(recording: Recording, body: BodyFacts, findings: Findings) -> str 
     error = recording.message if recording.ending in _ERRORS else None
     if not error and body.failed_assertions and body.failed_process:
         error = f"{body.failed_process}, and {body.failed_assertions[0]} asserts otherwise"
+    if not error and body.failed_assertions and body.overflowed_in_thread:
+        error = f"a thread caught an overflow, and {body.failed_assertions[0]} may assert otherwise"
     causes = (*findings.failed, *findings.stuck)
     if causes and (error or body.failed_assertions):
         return "; ".join(filter(None, (causes[0], error)))
@@ -119,10 +121,10 @@ def _of_body(recording: Recording, body: BodyFacts, capacity: int | None) -> Rec
         return recording
     error, notes = _error_of(recording, body, findings), list(recording.notes)
     causes = (*findings.failed, *findings.stuck)
-    if causes and not error:
+    if causes and not error and not findings.overflowed:
         notes.append(f"{causes[0]}, and the test went on")
     notes += _notes_on(body)
-    if body.allocator_refusals and capacity is not None and not error:
+    if body.allocator_refusals and capacity is not None and not (error or findings.overflowed):
         notes.append("the test ran out of memory, and caught that itself")
     ending, need = Ending.RAISED if error else recording.ending, memory.required_bytes
     if _body_overflows(recording):
@@ -133,7 +135,9 @@ def _of_body(recording: Recording, body: BodyFacts, capacity: int | None) -> Rec
         recording,
         ending=ending,
         message=error or recording.message,
-        memory=dataclasses.replace(memory, required_bytes=need, at_least=bool(error)),
+        memory=dataclasses.replace(
+            memory, required_bytes=need, at_least=bool(error or findings.overflowed)
+        ),
         notes=tuple(notes),
     )
 

@@ -3,7 +3,8 @@
 1. The first pass answers each read of a value that is not real with the generous guess.
 2. If what other tests left in the process may have decided a pass, it is repeated in a new one.
 3. After an overflow on a virtual card, a pass on a card that refuses nothing learns the need.
-4. If a guess could have steered the program, all that is repeated with the other guess.
+4. If a guess could have steered the program, all that is repeated with each that ``guesses.py``
+   chooses.
 """
 
 from __future__ import annotations
@@ -13,9 +14,10 @@ from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
-from ..._core.protocol import Pass, Request
+from ..._core.protocol import Numbers, Pass, Request
 from ..._core.recording import Ending, Recording
 from ..._core.result import VIRTUAL, Result
+from .guesses import MAX_GUESSES, next_guess
 from .one_pass import interpreted, may_be_due_to_others, refusals_that_count
 from .verdict import combined
 
@@ -32,22 +34,13 @@ def settle(asked: Request, record: Callable[[Request], Recording]) -> Result:
 
 def judge(asked: Request, seen: Seen) -> Result | Request:
     """Return the result that the recordings give, or else the request for one more."""
-    runs = []
-    for generous in (True, False):
-        run = _with_whole_need(asked, seen, Pass(generous))
+    runs: dict[Pass, Recording] = {}
+    while (how := next_guess(runs, asked.subject.capacity)) and len(runs) < MAX_GUESSES:
+        run = _with_whole_need(asked, seen, how)
         if isinstance(run, Pass):
             return replace(asked, how=run)
-        runs.append(run)
-        if not _other_guess_may_differ(run):
-            break
-    return combined(asked, runs, cached=all(each.cached for each in seen.values()))
-
-
-def _other_guess_may_differ(run: Recording) -> bool:
-    if not run.guessed_at or run.ending is Ending.DEFERRED or refusals_that_count(run):
-        return False
-    # A body takes long, and most of its errors are a missing model or file.
-    return not (run.body and run.ending is Ending.RAISED and not run.refuses_values)
+        runs[how] = run
+    return combined(asked, runs, untried=how, cached=all(each.cached for each in seen.values()))
 
 
 def _alone(seen: Seen, how: Pass) -> Recording | Pass:
@@ -64,7 +57,11 @@ def _with_whole_need(asked: Request, seen: Seen, how: Pass) -> Recording | Pass:
         return recorded
     capped = interpreted(recorded, asked.subject.capacity)
     learns_need = asked.engine == VIRTUAL and asked.learns_need and not refusals_that_count(capped)
-    if capped.ending is not Ending.OUT_OF_MEMORY or not learns_need:
+    if capped.ending is not Ending.OUT_OF_MEMORY:
+        return capped
+    if capped.findings and not (capped.guessed_at or capped.findings.answers):
+        capped = dataclasses.replace(capped, overflows_before_guessing=True)
+    if not learns_need or how.numbers == Numbers.STRETCHED:
         return capped
     # The errors that a body caught have to happen again, or it would take another path.
     caught = max(capped.body.allocator_refusals - 1, 0) if capped.body else 0
@@ -89,8 +86,20 @@ def _joined(recorded: Recording, capped: Recording, whole: Recording) -> Recordi
         memory = dataclasses.replace(whole.memory, required_bytes=need)
     findings = whole.findings
     if findings and capped.findings:  # what came after the overflow does not bear on the verdict
-        findings = dataclasses.replace(findings, failed=capped.findings.failed, refused=())
+        until = capped.findings
+        findings = dataclasses.replace(
+            findings,
+            failed=until.failed,
+            overflowed=until.overflowed,
+            answers=until.answers,
+            refused=(),
+        )
     message = capped.message if capped.body else whole.message
     return dataclasses.replace(
-        whole, ending=Ending.OUT_OF_MEMORY, message=message, memory=memory, findings=findings
+        whole,
+        ending=Ending.OUT_OF_MEMORY,
+        message=message,
+        memory=memory,
+        findings=findings,
+        overflows_before_guessing=capped.overflows_before_guessing,
     )

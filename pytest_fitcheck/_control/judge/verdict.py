@@ -6,11 +6,12 @@ import dataclasses
 from collections.abc import Sequence
 
 from ..._core.allocator.trace import CATEGORIES
-from ..._core.findings import CONTEXT_NOTE, describe_refusals, listed_lines
-from ..._core.protocol import Request
+from ..._core.findings import CONTEXT_NOTE, describe_refusals, listed, listed_lines
+from ..._core.protocol import Numbers, Pass, Request
 from ..._core.recording import END_OF_GENERATION, Ending, Recording
 from ..._core.result import Found, Memory, Outcome, Result, origin, source_of
 from ..._core.units import format_size
+from .guesses import POSSIBLE, Runs, cost, unbounded_places
 from .one_pass import is_conclusive, refusals_that_count
 
 _OUTCOMES = {
@@ -23,8 +24,6 @@ _OUTCOMES = {
     Ending.DEFERRED: Outcome.UNKNOWN,
     Ending.LOST: Outcome.UNKNOWN,
 }
-# A card could end in these ways. After any other, the guess may have been one that cannot occur.
-_POSSIBLE = (Ending.COMPLETED, Ending.OUT_OF_MEMORY, Ending.SKIPPED)
 _SHARED_FIELDS = tuple(field.name for field in dataclasses.fields(Found))
 _LEAST_NAMED_SHARE = 0.02  # of the peak
 
@@ -41,14 +40,20 @@ def result_of(recording: Recording) -> Result:
     )
 
 
-def combined(asked: Request, runs: Sequence[Recording], *, cached: bool) -> Result:
-    """Return the result of the costlier guess, unless the guesses disagree on whether it fits."""
-    result = _without_answer(runs) or _of_costlier(asked, runs)
-    leaked = max((run.body.leaked_bytes for run in runs if run.body), default=0)
+def combined(asked: Request, runs: Runs, *, untried: Pass | None, cached: bool) -> Result:
+    """Return the result of the costliest guess, unless the guesses disagree on whether it fits.
+
+    ``untried`` is a guess for which no pass was left.
+    """
+    result = _without_answer([*runs.values()]) or _of_all_guesses(asked, runs, untried)
+    leaked = max((run.body.leaked_bytes for run in runs.values() if run.body), default=0)
     notes = result.notes
     if leaked:
         notes = (*notes, f"the test leaves {format_size(leaked)} on the card")
-    return dataclasses.replace(result, notes=notes, leaked_bytes=leaked, cached=cached)
+    left = [run.body.held for run in runs.values() if run.body and run.ending in POSSIBLE]
+    most = max(left, key=lambda each: sum(part.size for part in each), default=())
+    held = tuple(part._replace(by_a_guess=any(part not in each for each in left)) for part in most)
+    return dataclasses.replace(result, notes=notes, leaked_bytes=leaked, held=held, cached=cached)
 
 
 def _without_answer(runs: Sequence[Recording]) -> Result | None:
@@ -63,17 +68,43 @@ def _without_answer(runs: Sequence[Recording]) -> Result | None:
     return None
 
 
-def _of_costlier(asked: Request, runs: Sequence[Recording]) -> Result:
-    run = max([each for each in runs if each.ending in _POSSIBLE] or runs[:1], key=_cost)
+def _of_all_guesses(asked: Request, runs: Runs, untried: Pass | None) -> Result:
+    counted = [
+        run
+        for how, run in runs.items()
+        if how.numbers != Numbers.STRETCHED or run.ending is Ending.COMPLETED
+    ]
+    places = tuple(dict.fromkeys(place for run in counted for place in _places_of(run)))
+    result = _of_costliest(asked, counted, places)
+    if result.outcome not in (Outcome.OK, Outcome.OOM) or not result.memory:
+        return result
+    if result.outcome is Outcome.OK and (unbounded := unbounded_places(runs)):
+        message = f"a size depends on a number that has no bound, read at {listed_lines(unbounded)}"
+    elif untried:
+        message = f"it can take too many paths, by tensor values at {listed_lines(places)}"
+    else:
+        return result
+    memory = dataclasses.replace(result.memory, at_least=result.outcome is Outcome.OK)
+    return dataclasses.replace(
+        result, outcome=Outcome.UNKNOWN, message=message, memory=memory, undecided=True
+    )
+
+
+def _of_costliest(asked: Request, runs: Sequence[Recording], places: Sequence[str]) -> Result:
+    possible = [each for each in runs if each.ending in POSSIBLE] or runs[:1]
+    run = max(possible, key=cost)
     result = dataclasses.replace(result_of(run), message=_ending_words(run))
     if run.memory is None:
         if any((each.ending, each.message) != (run.ending, run.message) for each in runs):
             return dataclasses.replace(result, outcome=Outcome.UNKNOWN)  # a guess may be to blame
         return result
-    places = tuple(dict.fromkeys(place for each in runs for place in each.guessed_at))
-    result = dataclasses.replace(result, notes=(*run.notes, *_notes(run, places)))
+    least = min(cost(each)[2] for each in possible)
+    result = dataclasses.replace(result, notes=(*run.notes, *_notes(run, places, least)))
     if run.ending is Ending.SKIPPED:
-        return dataclasses.replace(result, memory=None)
+        return _of_skip(run, dataclasses.replace(result, memory=None), places)
+    if run.ending is Ending.RAISED and run.body and places:
+        after = f"after it read values that are not real at {listed_lines(places)}"
+        return dataclasses.replace(result, message=f"{result.message}, {after}")
     if run.ending is not Ending.OUT_OF_MEMORY:
         return result
     if not _overflows_anyway(runs, asked.subject.capacity):
@@ -82,19 +113,38 @@ def _of_costlier(asked: Request, runs: Sequence[Recording]) -> Result:
             f"whether it fits depends on tensor values at {listed_lines(places)}; "
             f"with some it needs {need} ({source})"
         )
+        if least < run.memory.required_bytes:
+            message += f", and with others {format_size(least)}"
         return dataclasses.replace(result, outcome=Outcome.UNKNOWN, message=message, undecided=True)
     if run.body and run.findings:
-        where = next(iter(run.findings.failed), _at_the_peak(run.memory))
-        return dataclasses.replace(result, message=where)
+        causes = (*run.findings.failed, *run.findings.overflowed, _at_the_peak(run.memory))
+        return dataclasses.replace(result, message=causes[0])
     return result
 
 
-def _cost(run: Recording) -> tuple[bool, int]:
-    return run.ending is Ending.OUT_OF_MEMORY, run.memory.required_bytes if run.memory else 0
+def _of_skip(run: Recording, result: Result, places: Sequence[str]) -> Result:
+    """Return a skip's result, which is ``unknown`` unless a card would have skipped too."""
+    if run.findings and run.findings.lacking:
+        doubt = f"the virtual GPU lacks {listed(run.findings.lacking)}"
+    elif places:
+        doubt = f"it read values that are not real at {listed_lines(places)}"
+    elif run.body and run.body.uncertain:
+        doubt = "it read a value that a card might not give, such as a time or a random draw"
+    else:
+        return result
+    message = f"{result.message}; that is no evidence, since {doubt}"
+    return dataclasses.replace(result, outcome=Outcome.UNKNOWN, message=message)
+
+
+def _places_of(run: Recording) -> list[str]:
+    sites = [site for site, _ in run.findings.answers] if run.findings else []
+    return [*run.guessed_at, *(site.rpartition("|")[0] for site in sites)]
 
 
 def _overflows_anyway(runs: Sequence[Recording], capacity: int | None) -> bool:
     """Return whether the overflow came before any guess, or with each guess that can occur."""
+    if runs[0].overflows_before_guessing:
+        return True
     if capacity is not None and runs[0].certain_bytes > capacity:
         return True
     return all(run.ending is Ending.OUT_OF_MEMORY or run.refuses_values for run in runs)
@@ -106,15 +156,15 @@ def _ending_words(run: Recording) -> str:
     return run.message
 
 
-def _notes(run: Recording, places: Sequence[str]) -> list[str]:
+def _notes(run: Recording, places: Sequence[str], least: int) -> list[str]:
     """Return the assumptions behind a pass's figures."""
     notes = run.findings.notes() if run.findings else []
     if END_OF_GENERATION in places:
         notes.append("where generation stops is not known, so it ran to its limit of tokens")
     if lines := listed_lines([place for place in places if place != END_OF_GENERATION]):
-        notes.append(
-            f"tensor values were assumed at {lines}; the figures are for the costlier guess"
-        )
+        note = f"tensor values were assumed at {lines}; the figures are for the costlier guess"
+        differs = run.memory and least < run.memory.required_bytes
+        notes.append(note + (f", and another needs {format_size(least)}" if differs else ""))
     if run.findings and run.findings.aside:
         notes.append(f"the test went on, though {describe_refusals(run.findings.aside)}")
     if run.findings and run.memory and run.memory.required_bytes:

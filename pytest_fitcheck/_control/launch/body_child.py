@@ -12,7 +12,14 @@ from pathlib import Path
 from ..._core import protocol
 from ..._core.device import BODY_VARIABLE, Target
 from ..._core.errors import Undecidable, Unsupported
-from ..._core.findings import describe_refusals, listed, log_size, read_findings, take_waits
+from ..._core.findings import (
+    LINE_FILE,
+    describe_refusals,
+    listed,
+    log_size,
+    read_findings,
+    take_waits,
+)
 from ..._core.protocol import Answer, Collected, Conditions, Question, Reply
 from ..._core.user_code.dependencies import FILE, Dependencies, state_of
 from ..cache import digest
@@ -153,8 +160,11 @@ class BodyChild:
 
 
 def _waits(folder: Path, start: int) -> str:
-    """Return the end of a sentence on a lost pass: which ranks waited, and what was refused."""
+    """Return the end of a sentence on a lost pass: its line, its waits and its refusals."""
     words, findings = "", read_findings(folder, start)
+    with contextlib.suppress(FileNotFoundError):
+        line = (folder / LINE_FILE).read_text("utf-8", "replace").partition("\n")[0]
+        words += f", at {line}" if line else ""
     if waits := take_waits(folder):
         words += f", while {listed(waits)}"
     if refusals := findings.refused or findings.aside:

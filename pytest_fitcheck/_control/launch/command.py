@@ -92,12 +92,13 @@ def _summary(machine: VirtualMachine, target: Target) -> list[str]:
         + ("; it refused an allocation for lack of memory" if index in findings.full else "")
         for index, peak in enumerate(machine.peaks())
     ]
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is not None and not set(map(str, range(target.count))) <= set(chosen.split(",")):
+        lines.append(f"CUDA_VISIBLE_DEVICES={chosen!r} hid virtual cards; unset it to use them all")
     lines += [*findings.notes(), *findings.stuck]
     lines += [f"{wait} when it was ended" for wait in take_waits(machine.folder)]
     if findings.assumed:
         lines.append(f"values that are not real were read at {listed_lines(findings.assumed)}")
-    if findings.timed:
-        lines.append("times taken on a virtual card are not real")
     if refusals := (*findings.refused, *findings.aside):
         lines.append(describe_refusals(refusals, "--allow"))
     return [*lines, "nothing ran on a real GPU, so this does not show that the command works"]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import shlex
+import sys
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -47,6 +49,11 @@ class VirtualMachine:
         )
         (self.folder / "cards").write_bytes(description.ljust(PEAKS_OFFSET + 16 * count, b"\0"))
         (self.folder / "findings").touch()
+        smi = self.folder / "bin" / "nvidia-smi"
+        smi.parent.mkdir()
+        command = shlex.join([sys.executable, "-m", "pytest_fitcheck._virtual.smi"])
+        smi.write_bytes(os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'))
+        smi.chmod(0o755)
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         """Return the variables to set, on top of ``inherited``."""
@@ -57,6 +64,7 @@ class VirtualMachine:
         return {
             VIRTUAL_GPU_VARIABLE: str(self.folder),
             "LD_PRELOAD": prepended("LD_PRELOAD", self.library_folder / LIBRARY),
+            "PATH": prepended("PATH", self.folder / "bin"),
             "PYTHONPATH": prepended("PYTHONPATH", self.library_folder),
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
             "TRITON_LIBCUDA_PATH": str(self.library_folder),

@@ -14,7 +14,7 @@ _RESET_PEAKS = getattr(torch._C, "_cuda_resetPeakMemoryStats", torch.cuda.reset_
 
 
 class AllocatorCounters(NamedTuple):
-    """Made by ``allocator_counters``. The first and the last count since CUDA started."""
+    """Made by ``allocator_counters``. The first and the last two count since CUDA started."""
 
     allocations: int
     allocated: int
@@ -23,6 +23,7 @@ class AllocatorCounters(NamedTuple):
     peak_split: int
     """The free parts of the segments that were in use."""
     refusals: int
+    requested: int
 
 
 def record_allocations(backend: ModuleType, limit: int | None) -> bool:
@@ -63,6 +64,7 @@ def allocator_counters(index: int, *, reset: bool = False) -> AllocatorCounters:
         peak_reserved=stats["reserved_bytes"]["all"]["peak"],
         peak_split=stats["inactive_split_bytes"]["all"]["peak"],
         refusals=stats["num_ooms"],
+        requested=stats["requested_bytes"]["all"]["allocated"],
     )
 
 
@@ -77,6 +79,8 @@ def allocations_so_far(backend: ModuleType, index: int | None = None) -> int:
 
 
 def drop_blas_workspaces(backend: ModuleType) -> None:
-    """Free cuBLAS's workspaces, which ``empty_cache`` leaves allocated."""
+    """Free cuBLAS's workspaces, which ``empty_cache`` leaves allocated, and cuFFT's plans."""
     if backend is torch.cuda:
         torch._C._cuda_clearCublasWorkspaces()
+        for index in range(torch.cuda.device_count()):
+            torch.backends.cuda.cufft_plan_cache[index].clear()

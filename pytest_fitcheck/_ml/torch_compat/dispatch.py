@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -66,6 +67,11 @@ def peak_resets(device_type: str) -> list[str]:
     package = getattr(torch, device_type).__name__.partition(".")[0]  # such as torch_npu
     own = f"{package}:_C._{device_type}_resetPeakMemoryStats"
     return list(filter(patches.is_present, [own, "torch:_C._accelerator_resetPeakStats"]))
+
+
+def built_capabilities() -> list[int]:
+    """Return those that this build has kernels for, as 75 for 7.5, without starting CUDA."""
+    return [int(each) for each in re.findall(r"sm_(\d+)", vars(_C)["_cuda_getArchFlags"]() or "")]
 
 
 def once_cuda_starts(action: Callable[[], None]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import warnings
 from collections.abc import Callable, Iterator
@@ -65,6 +66,22 @@ def hide_from_dynamo(function: Callable[..., object]) -> None:
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """Keep ``at::parallel_for`` in the calling thread. ``set_num_threads`` would drop caches."""
+    count = torch.get_num_threads()
+    _openmp().omp_set_num_threads(1)
+    try:
+        yield
+    finally:
+        _openmp().omp_set_num_threads(count)
+
+
+@functools.cache
+def _openmp() -> ctypes.CDLL:
+    return ctypes.PyDLL(_C.__file__)  # its symbols include those of the libraries that it needs
 
 
 @contextlib.contextmanager

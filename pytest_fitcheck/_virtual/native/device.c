@@ -8,6 +8,7 @@
 
 #include "cards.h"
 #include "findings.h"
+#include "graphs.h"
 #include "values.h"
 
 __thread int current_device;
@@ -54,6 +55,8 @@ const char *cudaGetErrorString(int error) {
     case cudaErrorNoDevice: return "no CUDA-capable device is detected";
     case cudaErrorInvalidDevice: return "invalid device ordinal";
     case cudaErrorAssert: return "device-side assert triggered";
+    case cudaErrorStreamCaptureUnsupported:
+      return "operation not permitted when stream is capturing";
     case cudaErrorHostMemoryNotRegistered:
       return "pointer does not correspond to a registered memory region";
   }
@@ -153,10 +156,19 @@ int cuCtxGetLimit(size_t *value) {
 DOES_NOTHING(cuCtxSetLimit);
 DOES_NOTHING(cuDevicePrimaryCtxRelease_v2);
 DOES_NOTHING(cudaSetDeviceFlags);
-int cudaDeviceCanAccessPeer(int *can) {
-  *can = 0;
-  return 0;
+
+// NVLink joins the cards of a machine that has such chips, from the V100 to the B200, or else the
+// PCIe bus of a server. For other cards it depends on the host.
+int cudaDeviceCanAccessPeer(int *can, int device, int peer) {
+  int capability = machine()->capability;
+  bool is_for_servers = capability >= 70 && capability <= 100 && capability % 10 == 0;
+  bool is_a_copy = thread.in_operator;  // which allocates the same either way
+  *can = device != peer &&
+         (is_for_servers || is_a_copy || guessed("whether two cards can access each other"));
+  return check_device(device) ?: check_device(peer);
 }
+DOES_NOTHING(cudaDeviceEnablePeerAccess);
+DOES_NOTHING(cudaDeviceDisablePeerAccess);
 
 // Limits are from the table of compute capabilities in the CUDA C++ Programming Guide.
 
@@ -287,13 +299,14 @@ int cudaDeviceGetPCIBusId(char *text, int room, int device) {
 // Streams and events. All work is done when its call returns, so there is nothing to wait for.
 
 int cudaDeviceSynchronize(void) { return ready(); }
-ALIAS(cudaStreamSynchronize, cudaDeviceSynchronize);
+int cudaStreamSynchronize(void *stream) {
+  return is_capturing(stream) ? fail(cudaErrorStreamCaptureUnsupported) : ready();
+}
 ALIAS(cudaStreamQuery, cudaDeviceSynchronize);
 ALIAS(cudaEventSynchronize, cudaDeviceSynchronize);
 ALIAS(cuCtxSynchronize, cudaDeviceSynchronize);
 ALIAS(cuStreamSynchronize, cudaDeviceSynchronize);
 DOES_NOTHING(cudaEventQuery);
-DOES_NOTHING(cudaStreamWaitEvent);
 DOES_NOTHING(cudaStreamDestroy);
 DOES_NOTHING(cudaThreadExchangeStreamCaptureMode);
 DOES_NOTHING(cudaProfilerStart);
@@ -317,13 +330,6 @@ int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
   return 0;
 }
 
-int cudaStreamIsCapturing(void *stream, int *status) {
-  *status = cudaStreamCaptureStatusNone;
-  return 0;
-}
-ALIAS(cudaStreamGetCaptureInfo, cudaStreamIsCapturing);
-ALIAS(cudaStreamGetCaptureInfo_v2, cudaStreamIsCapturing);
-
 int cudaLaunchHostFunc(void *stream, void (*function)(void *), void *data) {
   function(data);
   return 0;
@@ -336,8 +342,8 @@ int cudaStreamAddCallback(void *stream, void (*function)(void *, int, void *), v
 
 int cudaEventCreate(void **event) { return new_handle(event); }
 ALIAS(cudaEventCreateWithFlags, cudaEventCreate);
-DOES_NOTHING(cudaEventRecord);
-DOES_NOTHING(cudaEventRecordWithFlags);
+ALIAS(cudaIpcOpenEventHandle, cudaEventCreate);
+DOES_NOTHING(cudaIpcGetEventHandle);
 DOES_NOTHING(cudaEventDestroy);
 
 // Every kernel takes equally long, so an autotuner always keeps its first candidate.
@@ -359,8 +365,6 @@ DOES_NOTHING(__cudaRegisterFunction);
 DOES_NOTHING(__cudaRegisterVar);
 DOES_NOTHING(__cudaRegisterManagedVar);
 DOES_NOTHING(__cudaInitModule);
-DOES_NOTHING(__cudaPushCallConfiguration);
-DOES_NOTHING(__cudaPopCallConfiguration);
 DOES_NOTHING(cudaFuncSetAttribute);
 DOES_NOTHING(cudaFuncSetCacheConfig);
 DOES_NOTHING(cudaKernelSetAttributeForDevice);
@@ -380,13 +384,19 @@ ALIAS(cudaLibraryLoadData, cuModuleLoad);
 ALIAS(cudaLibraryGetKernel, cuModuleLoad);
 ALIAS(__cudaGetKernel, cuModuleLoad);
 
+static bool built_for[256];
+void fitcheck_built_for(unsigned char capability) { built_for[capability] = true; }
+
 // Wheels hold code for a few capabilities, and a card runs the nearest below its own.
-// CUB refuses a kernel whose capability it was not compiled for.
+// CUB refuses a kernel whose capability it was not compiled for. A card that is older than them
+// all would need another build, and gets the oldest.
 static int compiled_capability(void) {
-  int capability = machine()->capability;
-  return capability == 75                           ? 75
-         : capability / 10 == 8 && capability >= 86 ? 86
-                                                    : capability / 10 * 10;
+  int own = machine()->capability, oldest = own;
+  for (int each = sizeof built_for - 1; each > 0; each--) {
+    if (built_for[each] && each <= own) return each;
+    if (built_for[each]) oldest = each;
+  }
+  return oldest;
 }
 
 int cudaFuncGetAttributes(struct cudaFuncAttributes *attributes) {
@@ -418,23 +428,58 @@ int cuOccupancyMaxActiveClusters(int *clusters) {
   return 0;
 }
 
-static int launch(void **arguments) {
+// The start of both cudaLaunchConfig_t and CUlaunchConfig. The driver's size has 32 bits.
+typedef struct {
+  dim3 grid, block;
+  unsigned shared_bytes;
+} Launch;
+
+// Refuses what is past the card's limits, with the error that the runtime or the driver gives.
+static int launch(Launch shape, void **arguments, int refusal) {
+  dim3 grid = shape.grid, block = shape.block;
+  bool is_too_large = grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535 || block.z > 64 ||
+                      (uint64_t)block.x * block.y * block.z > 1024;
+  if (is_too_large) return fail(refusal);
+  if (shape.shared_bytes > (unsigned)shared_memory()) return fail(cudaErrorInvalidValue);
   kernel_launched(arguments);
   return ready();
 }
 
-int cudaLaunchKernel(void *kernel, dim3 grid, dim3 block, void **arguments) {
-  return launch(arguments);
+// nvcc's code for <<<...>>> hands a launch's shape to the kernel's host function through these.
+static __thread struct {
+  Launch shape;
+  void *stream;
+} pushed;
+
+int __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes, void *stream) {
+  pushed.shape = (Launch){grid, block, shared_bytes};
+  pushed.stream = stream;
+  return 0;
 }
-int cudaLaunchKernelExC(void *configuration, void *kernel, void **arguments) {
-  return launch(arguments);
+int __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared_bytes, void **stream) {
+  *grid = pushed.shape.grid;
+  *block = pushed.shape.block;
+  *shared_bytes = pushed.shape.shared_bytes;
+  *stream = pushed.stream;
+  return 0;
+}
+
+int cudaLaunchKernel(void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared_bytes) {
+  return launch((Launch){grid, block, shared_bytes}, arguments, cudaErrorInvalidConfiguration);
+}
+int cudaLaunchKernelExC(Launch *shape, void *kernel, void **arguments) {
+  return launch(*shape, arguments, cudaErrorInvalidConfiguration);
 }
 ALIAS(__cudaLaunchKernel, cudaLaunchKernel);
 ALIAS(cudaLaunchCooperativeKernel, cudaLaunchKernel);
-ALIAS(cuLaunchKernelEx, cudaLaunchKernelExC);
 
-int cuLaunchKernel(void *kernel, int x, int y, int z, int width, int height, int depth,
-                   int shared_bytes, void *stream, void **arguments) {
-  return launch(arguments);
+int cuLaunchKernelEx(Launch *shape, void *kernel, void **arguments) {
+  return launch(*shape, arguments, cudaErrorInvalidValue);
+}
+int cuLaunchKernel(void *kernel, unsigned x, unsigned y, unsigned z, unsigned width,
+                   unsigned height, unsigned depth, unsigned shared_bytes, void *stream,
+                   void **arguments) {
+  Launch shape = {{x, y, z}, {width, height, depth}, shared_bytes};
+  return cuLaunchKernelEx(&shape, kernel, arguments);
 }
 ALIAS(cuLaunchCooperativeKernel, cuLaunchKernel);

@@ -12,6 +12,7 @@ enum { MAX_FINDINGS = 256, MAX_LINE = 1040 };
 
 static char written[MAX_FINDINGS][MAX_LINE];
 static int count;
+static bool generous = true;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static __thread const char *lacking;
 
@@ -35,6 +36,14 @@ void fitcheck_report(const char *kind, const char *text) { report(kind, text); }
 
 // Lets the next dry run in this process report the same things again.
 void fitcheck_forget_findings(void) { count = 0; }
+
+void fitcheck_set_generous(int on) { generous = on; }
+
+// Logs that something which is not known here is guessed, and returns whether to take the costlier.
+bool guessed(const char *what) {
+  report("assumed", what);
+  return generous;
+}
 
 // Names a function that is not implemented, and returns the error for it to fail with.
 int lacks(const char *function, int error) {

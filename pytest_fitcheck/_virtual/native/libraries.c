@@ -1,11 +1,12 @@
 // The parts of cuBLAS and cuDNN whose answers torch acts on. stubs.py generates the rest.
 //
-// Each operation has one algorithm, which takes no workspace.
+// Each operation has one algorithm. It takes no workspace where torch could do without one.
 #include <stdlib.h>
 #include <string.h>
 
 #include "device.h"
 #include "findings.h"
+#include "values.h"
 
 size_t cublasLtGetVersion(void) { return FITCHECK_CUBLAS_VERSION; }
 int cublasGetVersion_v2(void *handle, int *version) {
@@ -30,6 +31,27 @@ int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void 
 
 int cufftCreate(int *plan) {
   *plan = 1;
+  return 0;
+}
+
+// cuFFT's manual, under "Memory Allocation": a plan takes between one and eight complex copies of
+// its data at most, and the eight only for Bluestein's algorithm, at a prime factor over 127.
+int cufftXtMakePlanMany(int plan, int rank, long long *sizes, void *input, long long input_stride,
+                        long long input_distance, int input_type, void *output,
+                        long long output_stride, long long output_distance, int output_type,
+                        long long batch, size_t *bytes, int type) {
+  enum { COMPLEX_FLOAT = 4, COMPLEX_DOUBLE = 5, LARGEST_RADIX = 127 };
+  size_t copies = 1, elements = batch;
+  for (int i = 0; i < rank; i++) {
+    long long rest = sizes[i];
+    for (int radix = 2; radix <= LARGEST_RADIX; radix++)
+      while (rest > 1 && rest % radix == 0) rest /= radix;
+    if (rest > 1) copies = 8;
+    elements *= sizes[i];
+  }
+  *bytes = copies * elements * (type == COMPLEX_DOUBLE ? 16 : type == COMPLEX_FLOAT ? 8 : 4);
+  // A small one is no cause for another pass.
+  if (*bytes > MAX_VALUE_BYTES && !guessed("the size of cuFFT's workspace")) *bytes = 0;
   return 0;
 }
 
@@ -63,10 +85,8 @@ int cudnnBackendGetAttribute(void *descriptor, int name, int type, int64_t room,
   return 0;
 }
 
-int cudnnBackendExecute(void) {
-  report("uncounted", "cuDNN's workspace");
-  return ready();
-}
+// try_plans in torch's Conv_v8.cpp takes the next algorithm if a workspace does not fit.
+int cudnnBackendExecute(void) { return ready(); }
 
 // torch reads back the shapes of a recurrent layer's weights, so these descriptors keep theirs.
 
@@ -170,11 +190,26 @@ int cudnnGetRNNWeightParams(void *handle, Recurrent *layer, int pass, size_t byt
   return 0;
 }
 
-int cudnnGetRNNTempSpaceSizes(void *handle, void *layer, int training, void *input,
+// The descriptor of a layer's input keeps its number of tokens.
+ALIAS(cudnnCreateRNNDataDescriptor, cudnnCreateTensorDescriptor);
+ALIAS(cudnnDestroyRNNDataDescriptor, cudnnDestroyTensorDescriptor);
+
+int cudnnSetRNNDataDescriptor(size_t *tokens, int type, int layout, int longest, int batch,
+                              int width, const int *lengths) {
+  *tokens = 0;
+  for (int row = 0; row < batch; row++) *tokens += lengths[row];
+  return 0;
+}
+
+// Training keeps each layer's gates and states for the backward pass, and the outputs between the
+// layers. The sizes that cuDNN gave in pytorch/pytorch#2895 have 5 such values for an LSTM and 6
+// for a GRU. One for a plain cell, and twice as much for two directions, have not been seen.
+int cudnnGetRNNTempSpaceSizes(void *handle, Recurrent *layer, int training, size_t *tokens,
                               size_t *workspace, size_t *reserve) {
-  report("uncounted", training ? "cuDNN's workspace and reserve space for recurrent layers"
-                               : "cuDNN's workspace");
+  size_t each = gates(layer) == 4 ? 5 : gates(layer) == 3 ? 6 : 1;
+  size_t states = *tokens * layer->hidden * layer->directions * element_bytes(layer);
+  report("uncounted", "cuDNN's workspace for recurrent layers");
   if (workspace) *workspace = 0;
-  if (reserve) *reserve = 0;
+  if (reserve) *reserve = training ? states * (each * layer->layers + layer->layers - 1) : 0;
   return 0;
 }

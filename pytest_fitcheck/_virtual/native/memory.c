@@ -161,6 +161,26 @@ DOES_NOTHING(cuMemSetAccess);
 DOES_NOTHING(cudaMemPrefetchAsync);
 DOES_NOTHING(cudaMemAdvise);
 
+// Memory that another process shares stays on that one's account. Its values do not come along.
+
+typedef struct {
+  size_t bytes;
+  char rest[56];
+} SharedHandle;
+
+int cudaIpcGetMemHandle(SharedHandle *handle, void *address) {
+  Segment segment = find(&segments, address, false);
+  *handle = (SharedHandle){.bytes = segment.bytes};
+  memcpy(handle->rest, (uintptr_t[]){getpid(), (uintptr_t)address}, 2 * sizeof(uintptr_t));
+  doubt_span(segment.start, segment.bytes);
+  return segment.start ? 0 : fail(cudaErrorInvalidValue);
+}
+
+int cudaIpcOpenMemHandle(void **address, SharedHandle handle) {
+  return allocate(address, handle.bytes, RESERVED);
+}
+ALIAS(cudaIpcCloseMemHandle, cudaFree);
+
 // Pinned memory is ordinary memory that is remembered as pinned.
 
 int cudaHostRegister(void *address, size_t bytes) {

@@ -45,6 +45,13 @@ static bool write_file(const char *kind, uint64_t key, const void *head, size_t 
   return !fclose(file) && whole && !rename(draft, path_of(path, kind, key));
 }
 
+// Returns false if another rank of the group has taken this card.
+bool claim_card(uint64_t group, int card) {
+  char path[PATH];
+  FILE *file = fopen(path_of(path, "card", hashed(group, card)), "wxe");
+  return file ? !fclose(file) : errno != EEXIST;
+}
+
 // Lets the other ranks learn whether this one is still running.
 void announce_rank(uint64_t group, int rank) {
   pid_t pid = getpid();

@@ -14,7 +14,12 @@
 #include "reduce.h"
 #include "values.h"
 
-enum { SYSTEM_ERROR = 2, INVALID_ARGUMENT = 4, REMOTE_ERROR = 6 };  // ncclResult_t
+enum {
+  SYSTEM_ERROR = 2,
+  INVALID_ARGUMENT = 4,
+  INVALID_USAGE = 5,
+  REMOTE_ERROR = 6
+};  // ncclResult_t
 enum { COPY = -1, EVERY_RANK = -1, MAX_FACTORS = 64 };
 
 typedef struct {
@@ -58,6 +63,7 @@ int ncclGetVersion(int *version) {
 }
 const char *ncclGetLastError(void) { return last_failure; }
 const char *ncclGetErrorString(int error) {
+  if (error == INVALID_USAGE && *last_failure) return "invalid usage";
   return error == REMOTE_ERROR ? last_failure
                                : cudaGetErrorString(error ? cudaErrorNotSupported : 0);
 }
@@ -69,6 +75,13 @@ int ncclGetUniqueId(UniqueId *id) {
 
 static int join(Communicator **made, uint64_t id, int ranks, int rank, int device) {
   if (rank < 0 || rank >= ranks) return INVALID_ARGUMENT;
+  // As initTransportsRank in NCCL's init.cc.
+  bool may_share = atoi(getenv("NCCL_MULTI_RANK_GPU_ENABLE") ?: "0");
+  if (!claim_card(id, card_of(device)) && !may_share) {
+    snprintf(last_failure, MAX_FAILURE,
+             "Duplicate GPU detected : rank %d and another both on CUDA device %d", rank, device);
+    return INVALID_USAGE;
+  }
   if (ranks > 1 && !take_nccl_memory(device)) {
     snprintf(last_failure, MAX_FAILURE, "Cuda failure 2 'out of memory'");
     return 1;

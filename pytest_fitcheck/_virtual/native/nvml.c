@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "cards.h"
+#include "findings.h"
 
 enum { INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
 
@@ -132,6 +133,30 @@ int nvmlDeviceGetGraphicsRunningProcesses_v3(intptr_t handle, unsigned *count) {
   *count = 0;
   return 0;
 }
+
+// Readings are those of an idle card, and count as timings do.
+static int reading(unsigned *out, unsigned value) {
+  report("timed", "readings");
+  *out = value;
+  return 0;
+}
+
+int nvmlDeviceGetUtilizationRates(intptr_t handle, unsigned shares[2]) {
+  return reading(shares, 0) ?: reading(shares + 1, 0);
+}
+int nvmlDeviceGetTemperature(intptr_t handle, int sensor, unsigned *celsius) {
+  return reading(celsius, 30);
+}
+int nvmlDeviceGetTemperatureV(intptr_t handle, unsigned version_sensor_celsius[3]) {
+  return reading(version_sensor_celsius + 2, 30);
+}
+int nvmlDeviceGetPowerUsage(intptr_t handle, unsigned *milliwatts) {
+  return reading(milliwatts, 30000);
+}
+int nvmlDeviceGetClockInfo(intptr_t handle, int clock, unsigned *megahertz) {
+  return reading(megahertz, 1500);
+}
+ALIAS(nvmlDeviceGetMaxClockInfo, nvmlDeviceGetClockInfo);
 
 // Every core is as near to a virtual card as any other.
 int nvmlDeviceGetCpuAffinity(intptr_t handle, unsigned words, unsigned long *cores) {

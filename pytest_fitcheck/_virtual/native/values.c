@@ -18,6 +18,7 @@ typedef struct {
 __thread Thread thread = {0, -1};
 static Range *ranges;  // sorted and disjoint; what none covers is UNKNOWN
 static size_t count, room, held_bytes;
+static Writes *collected;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
 Thread *fitcheck_thread(void) { return &thread; }
@@ -64,9 +65,34 @@ static void mark(uintptr_t start, uintptr_t end, int state) {
   count += made - (last - first);
 }
 
+static void collect(uintptr_t start, uintptr_t end) {
+  if (collected->count == collected->room) {
+    collected->room = 2 * collected->room + 64;
+    collected->spans = realloc(collected->spans, collected->room * sizeof(struct Span));
+    if (!collected->spans) abort();
+  }
+  collected->spans[collected->count++] = (struct Span){start, end};
+}
+
 void fitcheck_mark(const void *start, size_t bytes, int state) {
   pthread_mutex_lock(&mutex);
-  if (bytes) mark((uintptr_t)start, (uintptr_t)start + bytes, state);
+  uintptr_t at = (uintptr_t)start;
+  if (bytes && collected) collect(at, at + bytes);
+  if (bytes) mark(at, at + bytes, collected ? UNKNOWN : state);
+  pthread_mutex_unlock(&mutex);
+}
+
+// Until this is called with NULL, whatever is written is listed, and is unknown.
+void collect_writes(Writes *writes) {
+  pthread_mutex_lock(&mutex);
+  collected = writes;
+  pthread_mutex_unlock(&mutex);
+}
+
+void repeat_writes(const Writes *writes) {
+  pthread_mutex_lock(&mutex);
+  for (size_t i = 0; i < writes->count; i++)
+    mark(writes->spans[i].start, writes->spans[i].end, UNKNOWN);
   pthread_mutex_unlock(&mutex);
 }
 
@@ -109,6 +135,15 @@ void fitcheck_assume(char *start, size_t bytes, const char *element, size_t size
 }
 
 static void doubt(Range *range) { range->state = range->state >= ASSUMED ? ASSUMED : UNKNOWN; }
+
+// Another process may write these bytes at any time.
+void doubt_span(const void *start, size_t bytes) {
+  pthread_mutex_lock(&mutex);
+  for (size_t i = first_after((uintptr_t)start);
+       i < count && ranges[i].start < (uintptr_t)start + bytes; i++)
+    doubt(ranges + i);
+  pthread_mutex_unlock(&mutex);
+}
 
 // A kernel may have written the tensor at an address. Its bytes stay, since it may only have read.
 static void doubt_tensor(uintptr_t address) {

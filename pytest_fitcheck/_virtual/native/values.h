@@ -8,6 +8,17 @@ typedef struct {
   int64_t in_operator, count_to_read;
 } Thread;
 INTERNAL extern __thread Thread thread;
+// What a graph's kernels write.
+typedef struct {
+  struct Span {
+    uintptr_t start, end;
+  } *spans;
+  size_t count, room;
+  int users;  // besides the graph itself
+} Writes;
+INTERNAL void collect_writes(Writes *writes);
+INTERNAL void repeat_writes(const Writes *writes);
+INTERNAL void doubt_span(const void *start, size_t bytes);
 int fitcheck_state(const void *start, size_t bytes);
 void fitcheck_mark(const void *start, size_t bytes, int state);
 INTERNAL void kernel_launched(void **arguments);

@@ -59,7 +59,9 @@ class Tracer(Tracker):
         self.hardware = hardware
         self.on_cpu = hardware.kind == "cpu"
         self.cuda_rules = hardware.kind in ("cuda", "rocm")
-        self.values = Values(generous=generous, on_guess=self._record_guess)
+        self.values = Values(
+            generous=generous, on_guess=self._record_guess, on_count=self.note_difference
+        )
         self.notes: dict[str, None] = {}
         self.choices: dict[Choice, object] = {}
         self.guesses: dict[str, int] = {}

@@ -40,10 +40,14 @@ class Values:
     """The values of meta tensors, by storage id.
 
     ``generous`` picks the guesses: true, one and evenly spread indices, or else false, zero and
-    bunched indices. ``on_guess`` is called with each line of code that reads a guess.
+    bunched indices. ``on_guess`` is called with each line of code that reads a guess,
+    and ``on_count`` with words on each guess of an integer, which may be far too small.
     """
 
-    def __init__(self, *, generous: bool, on_guess: Callable[[str], None]) -> None:
+    def __init__(
+        self, *, generous: bool, on_guess: Callable[[str], None], on_count: Callable[[str], None]
+    ) -> None:
+        self._on_count = on_count
         self._generous = generous
         self._on_guess = on_guess
         self._known: dict[int, torch.UntypedStorage] = {}
@@ -83,6 +87,8 @@ class Values:
         if known is not None:
             return known
         place = calling_line()
+        if not tensor.is_floating_point() and tensor.dtype != torch.bool:
+            self._on_count(f"a count or an index at {listed_lines([place])} has bounds")
         self._guess_counts[place] += 1
         if self._guess_counts[place] > MAX_GUESSES:
             raise Undecidable(

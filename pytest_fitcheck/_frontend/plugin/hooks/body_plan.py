@@ -14,6 +14,9 @@ import pytest
 from ...._control.body_prober import BodyProber
 from ...._control.cache import Cache
 from ...._control.checker import Checker
+from ...._control.decide.decide import decide
+from ...._control.decide.permissions import Permissions
+from ...._control.judge.held import Alone, beside_others, tests_to_repeat
 from ...._control.launch.body_child import BodyChild
 from ...._control.prober import Progress
 from ...._control.scheduling.lease import DeviceLease
@@ -23,6 +26,7 @@ from ...._core.errors import Undecidable
 from ...._core.hardware.machine import Machine
 from ...._core.protocol import Collected
 from ...._core.records import DecisionRecord, ReportRecord
+from ...._core.result import Result
 from ...._core.workload import Workload
 from ...ci.fleet import BEST_FIRST
 from ..collected_marks import parse_marks
@@ -42,6 +46,8 @@ class _Judged(NamedTuple):
     record: DecisionRecord
     variant: str = ""
     leaked_bytes: int = 0
+    fitting: tuple[Workload, Result] | None = None
+    """The setting with which it runs, and its result alone."""
 
 
 class _Queue:
@@ -53,6 +59,7 @@ class _Queue:
         self.waiting: collections.deque[str] = collections.deque()
         self.judged: dict[str, _Judged] = {}
         self.running = ""
+        self.is_done = False
 
 
 class BodyPlanHooks:
@@ -144,6 +151,12 @@ class BodyPlanHooks:
                 while nodeid := self._next(queue):
                     queue.judged[nodeid] = self._decide(queue, nodeid, prober)
                 child.close()  # its fixtures end before the next child's begin
+                with self._lock:
+                    is_last = len(queue.judged) == len(collected.locations) and not queue.is_done
+                    queue.is_done |= is_last
+                if is_last:
+                    self._judge_in_order(queue, prober)
+                    child.close()
         finally:
             child.close(at_once=self._stopping.is_set())
 
@@ -164,7 +177,39 @@ class BodyPlanHooks:
             body=prober.run_body,
         )
         record = describe_case(case, marks, machine.kind_of(target.device))
-        return _Judged(record, described.variant, prober.leaked_bytes)
+        runs = case.verdict in (Verdict.FITS, Verdict.HEALED)
+        wanted = marks.workload.replace(**case.changes).describe() | {"body": True}
+        found = (each for each in prober.results if each[0].describe() | {"body": True} == wanted)
+        return _Judged(
+            record, described.variant, prober.leaked_bytes, next(found, None) if runs else None
+        )
+
+    def _judge_in_order(self, queue: _Queue, prober: BodyProber) -> None:
+        """Judge again each test that may not fit beside what the tests before it leave."""
+        assert queue.collected is not None
+        target, capacity = queue.target, queue.target.capacity_bytes or 0
+        fitting = {
+            n: found for n in queue.collected.locations if (found := queue.judged[n].fitting)
+        }
+        tests = {
+            nodeid: Alone(result.memory.required_bytes if result.memory else 0, result.held)
+            for nodeid, (_, result) in fitting.items()
+        }
+        for nodeid, held in tests_to_repeat(tests, capacity).items():
+            queue.running, marks = nodeid, parse_marks(queue.collected.marks[nodeid])
+            (workload, alone), judged = fitting[nodeid], queue.judged[nodeid]
+            prober.select(nodeid, marks.workload)
+            result = beside_others(alone, prober.run_in_order(workload, self._tick), held, capacity)
+            if result is not alone:
+                case = decide(
+                    workload,
+                    target,
+                    lambda _, result=result: result,  # type: ignore[misc]
+                    permissions=Permissions(False, False, frozenset(), "it fits alone"),
+                    limits=self._settings.checker.limits,
+                )
+                record = describe_case(case, marks, self._machine.kind_of(target.device))
+                queue.judged[nodeid] = judged._replace(record=record)
 
     def _next(self, queue: _Queue) -> str | None:
         self._tick()
@@ -181,6 +226,8 @@ class BodyPlanHooks:
         if queue.collected is None:
             return f"collecting on the virtual {queue.target.label}"
         done = f"{len(queue.judged)} of {len(queue.collected.locations)} tests"
+        if queue.is_done and queue.running:
+            return f"{queue.running} again on {queue.target.label}, after the tests before it"
         return f"{done} dry-run on {queue.target.label}, now {queue.running or 'none'}"
 
     def _unjudged(self, queue: _Queue, verdict: Verdict, reason: str) -> _Judged:

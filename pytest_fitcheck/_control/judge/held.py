@@ -1,0 +1,69 @@
+"""Judging a test beside the memory that earlier tests and live fixtures still hold.
+
+Each test is dry-run alone, and says what it leaves. Two tests may leave the same thing, such as
+one cache's entry, so their sum only tells which tests have to be dry-run again, in order.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..._core.findings import listed, listed_lines
+from ..._core.recording import Ending, Recording
+from ..._core.result import Held, Outcome, Result
+from ..._core.units import format_size
+from .one_pass import interpreted
+
+
+class Alone(NamedTuple):
+    """A test that fits by itself."""
+
+    need: int
+    held: tuple[Held, ...]
+
+
+def tests_to_repeat(tests: Mapping[str, Alone], capacity: int) -> dict[str, list[Held]]:
+    """Return the tests to dry-run in order, each with what may be held as it starts."""
+    live: dict[Held, int] = {}  # with the position of the first test that left it
+    wanted: set[int] = set()
+    before = []
+    for position, (nodeid, test) in enumerate(tests.items()):
+        live = {held: at for held, at in live.items() if _is_within(nodeid, held.scope)}
+        before.append(list(live))
+        others = sum(held.size for held in live if held not in test.held)
+        if test.need and others and test.need + others > capacity:
+            wanted.update(range(min(live.values()), position + 1))
+        live = dict.fromkeys(test.held, position) | live
+    return {nodeid: before[at] for at, nodeid in enumerate(tests) if at in wanted}
+
+
+def beside_others(alone: Result, run: Recording, held: list[Held], capacity: int) -> Result:
+    """Return a test's result, given its pass after the tests before it."""
+    run = interpreted(run, capacity)
+    if not alone.memory or not held:
+        return alone
+    holders = listed(tuple(each.holder for each in sorted(held, key=lambda each: -each.size)))
+    holders = " and ".join(holders.rsplit(", ", 1)) if " and " not in holders else holders
+    may_hold = sum(each.size for each in held if each not in alone.held)
+    is_tight = alone.memory.required_bytes + may_hold > capacity
+    if is_tight and any(each.by_a_guess for each in held):
+        message = f"whether it fits depends on the tensor values by which {holders} left memory"
+        return dataclasses.replace(alone, outcome=Outcome.UNKNOWN, message=message)
+    if run.ending is Ending.COMPLETED:
+        return alone
+    if run.ending is not Ending.OUT_OF_MEMORY or not run.body:
+        message = f"it may not fit beside what {holders} left: {run.message}"
+        return dataclasses.replace(alone, outcome=Outcome.UNKNOWN, message=message)
+    need, size = format_size(alone.memory.required_bytes), format_size(run.body.inherited_bytes)
+    message = f"alone it needs {need}, but {holders} left {size} on the card"
+    if run.guessed_at:
+        message += f", and whether it fits depends on values at {listed_lines(run.guessed_at)}"
+        return dataclasses.replace(alone, outcome=Outcome.UNKNOWN, message=message)
+    memory = dataclasses.replace(alone.memory, required_bytes=capacity + 1, at_least=True)
+    return dataclasses.replace(alone, outcome=Outcome.OOM, message=message, memory=memory)
+
+
+def _is_within(nodeid: str, scope: str) -> bool:
+    return scope in ("", ".") or nodeid.startswith((f"{scope}::", f"{scope}/"))
