@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 
 import pytest
 from support import virtual_gpu
@@ -88,7 +89,10 @@ def test_a_hang_and_a_broken_file_leave_the_other_tests_their_verdicts(run, pyte
 
 
 @virtual_gpu
-def test_an_interrupted_plan_reports_its_verdicts_so_far(run):
+def test_an_interrupted_plan_reports_its_verdicts_so_far(run, request):
+    # A job that a shell starts in the background ignores the signal, and so would its children.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     source = """
 def test_first(): take(1)
 def test_interrupts(): os.kill(os.getppid(), signal.SIGINT), time.sleep(60)
