@@ -115,7 +115,8 @@ def test_timm_builds_its_own_model(tmp_path):
 
 
 def test_an_assumed_length_of_audio_is_noted():
-    assert "10 seconds" in " ".join(simulate(Workload(small_config("wav2vec2"))).notes)
+    config = transformers.Wav2Vec2Config(num_hidden_layers=1, architectures=["Wav2Vec2ForCTC"])
+    assert "10 seconds" in " ".join(simulate(Workload(config)).notes)
 
 
 def test_a_diffusers_pipeline_has_the_weights_of_all_its_parts(tmp_path):
