@@ -98,11 +98,6 @@ class Cards:
             return 0
         return sum(compat.allocator_counters(index).refusals for index in range(self._count))
 
-    def requested_bytes(self) -> int:
-        """Return the sum of all that this process has ever allocated."""
-        cards = range(self._count if torch.cuda.is_initialized() else 0)
-        return sum(compat.allocator_counters(index).requested for index in cards)
-
     def held_bytes(self, *, collects: bool = True) -> int:
         """Return the most that this process holds on a card, beyond what it had before the body."""
         if collects and torch.cuda.is_initialized():

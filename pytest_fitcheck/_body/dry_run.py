@@ -18,6 +18,7 @@ from .._core.protocol import Pass
 from .._core.recording import BodyFacts, Ending, Recording
 from .._core.result import SIMULATED, VIRTUAL, Memory
 from .._ml import torch_compat as compat
+from .._ml.tracing.history import requested_bytes
 from .._virtual import recorder, runtime
 from .._virtual.recorder import Recorder
 from .assertions import assertion_lines
@@ -35,7 +36,7 @@ class BodyDryRun:
         self.cards = Cards(count)
         self.is_spent = False
         """A body has left this process unfit for another pass."""
-        self._device = device
+        self._device, self._count = device, count
         self._imports_were_uncertain = read_findings(scratch_folder()).uncertain
         self._was_refused = False
         self._line_file = os.open(scratch_folder() / LINE_FILE, os.O_WRONLY | os.O_CREAT, 0o600)
@@ -43,7 +44,7 @@ class BodyDryRun:
     def record(self, execute: Callable[[], Recording], how: Pass) -> Recording:
         """Call ``execute``, which runs a body with its fixtures, and add to what that returns."""
         overflows_before, inherited = self.cards.refusals(), self.cards.empty()
-        requested_before = self.cards.requested_bytes()
+        requested_before = requested_bytes(self._count)
         seed_generators()
         meter, started = BodyMeter(self.cards.kept_bytes), Started()
 
@@ -96,7 +97,7 @@ class BodyDryRun:
             guessed_at=tuple(dict.fromkeys([*state.reads, *elsewhere])),
             findings=dataclasses.replace(findings, missed=()),
             body=facts,
-            requested_bytes=self.cards.requested_bytes() - requested_before,
+            requested_bytes=requested_bytes(self._count) - requested_before,
             # Most errors of a body are a download or a service that may be there next time.
             transient=bool(findings.refused)
             or not (findings.full or ended.ending is Ending.COMPLETED),

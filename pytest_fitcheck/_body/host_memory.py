@@ -7,10 +7,9 @@ on the card. Until a tensor becomes hollow, only the kernels that fill a new ten
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -88,19 +87,9 @@ def _fill_with_guess(tensor: Tensor) -> None:
     has_room = tensor.nbytes <= _MAX_FILL_BYTES and state.filled_bytes < _FILL_BUDGET
     if tensor.nbytes > _LARGE and has_room and all(tensor.stride()):
         state.filled_bytes += tensor.nbytes
-        with compat.below_autograd(), _computing_as_usual():
+        with compat.below_autograd(), runtime.following():
             value = guessing.truth() if tensor.dtype == torch.bool else guessing.elements(tensor)
             tensor.detach().copy_(torch.as_tensor(value, device="cpu"))
-
-
-@contextlib.contextmanager
-def _computing_as_usual() -> Iterator[None]:
-    """Let the CPU's kernels work on hollow tensors' bytes within this context."""
-    outer, runtime.thread.following = runtime.thread.following, True
-    try:
-        yield
-    finally:
-        runtime.thread.following = outer
 
 
 def _wrap_kernels(wanted: Callable[[str], bool]) -> None:
@@ -192,7 +181,7 @@ class _HostKernel:
             return type(launch(args))(guessing.number(first))  # type: ignore[call-arg]
         if name.startswith(("_unique", "unique", "bincount")) and first.nbytes > _LARGE:
             _fill_with_guess(first)
-            with _computing_as_usual():
+            with runtime.following():
                 return map_tensors(hollow.make_hollow, launch(args))
         is_yes_or_no = name in ("_local_scalar_dense", "equal", "allclose")
         guess = guessing.truth(sets_size=not is_yes_or_no)

@@ -26,7 +26,7 @@ from .._core.device import Device
 from .._core.result import SIMULATED, VIRTUAL, Memory
 from .._ml import torch_compat as compat
 from .._ml.tracing.history import Doing, joined_trace
-from .._ml.tracing.operators import tensors_in
+from .._ml.tracing.operators import storage_address, tensors_in
 from .._ml.tracing.releases import installed_runtime
 
 _MAX_EVENTS = 400_000  # each takes about 1 KiB of RAM while the history is read
@@ -165,7 +165,7 @@ class BodyMeter:
         if on_cards and self._cards and not compat.shapes_only():
             self._read_counters()
             for tensor in filter(compat.has_storage, on_cards):
-                address = tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize
+                address = storage_address(tensor)
                 card = self._cards[tensor.get_device()]
                 card.labels[card.count].append((address, category))
 

@@ -13,7 +13,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from .._ml.tracing.operators import tensors_in
+from .._ml.tracing.operators import storage_address, tensors_in
 from . import recorder, runtime, values
 
 Bounds = tuple[int, int]
@@ -51,7 +51,7 @@ def of(value: object) -> Bounds | None:
         known = values.on_host(value).long()
         return int(known.min()), int(known.max())
     if value.is_cuda:
-        dtype, found = recorder.current.bounds.get(_address(value), (None, None))
+        dtype, found = recorder.current.bounds.get(storage_address(value), (None, None))
     else:
         dtype, found = vars(value.untyped_storage()).get(_ON_HOST, (None, None))
     if found and dtype == value.dtype:
@@ -84,11 +84,11 @@ def carry_to_host(source: Tensor, copy: Tensor) -> None:
 def forget(tensor: Tensor) -> None:
     """Drop the bounds of all that shares a tensor's storage."""
     if recorder.current.bounds and is_whole(tensor):
-        recorder.current.bounds.pop(_address(tensor), None)
+        recorder.current.bounds.pop(storage_address(tensor), None)
 
 
 def _note(tensor: Tensor, found: Bounds | None) -> None:
-    table, address = recorder.current.bounds, _address(tensor)
+    table, address = recorder.current.bounds, storage_address(tensor)
     dtype, before = table.pop(address, (None, None))
     if found and tensor.nbytes < tensor.untyped_storage().nbytes():  # the rest keeps its values
         found = _union([found, before if dtype == tensor.dtype else None])
@@ -161,7 +161,3 @@ def _union(parts: list[Bounds | None]) -> Bounds | None:
 def _limits(dtype: torch.dtype) -> Bounds:
     info = torch.iinfo(dtype)
     return info.min, info.max
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize

@@ -338,13 +338,11 @@ class _Follower:
             if compat.takes_numbers(self._info.operator)
             else with_tensors(args, self._tensor_positions)
         )
-        outer, thread.following = thread.following, True
         try:
-            result = host_kernels.compute(self._info, exact, kwargs)
+            with runtime.following():
+                result = host_kernels.compute(self._info, exact, kwargs)
         except _CPU_ERRORS:
             return None
-        finally:
-            thread.following = outer
         return () if result is None else result
 
     def _number(self, result: object, expected: object, state: int) -> object:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 
 # What some bytes of device memory hold, as in native/values.h.
@@ -69,3 +70,13 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+
+
+@contextlib.contextmanager
+def following() -> Iterator[None]:
+    """Let the CPU's kernels compute as usual within this context, on hollow tensors too."""
+    outer, thread.following = thread.following, True
+    try:
+        yield
+    finally:
+        thread.following = outer

@@ -20,6 +20,7 @@ from .._core.workload import Workload, has_ranks
 from .._ml import torch_compat as compat
 from .._ml.models.flash import flash_attention_by
 from .._ml.models.parallel.layer_map import mapped_cards
+from .._ml.tracing.history import requested_bytes
 from .._virtual import kernels, runtime, values
 from .._virtual.recorder import Recorder, recording
 from .dryrun.counters import Counters, OtherUsers
@@ -37,7 +38,8 @@ def record(
     counters = Counters(torch.cuda, device, None if lifted else capacity, others, cards)
     folder = Path(os.environ[VIRTUAL_GPU_VARIABLE])
     recorder = Recorder(folder, how.generous, how.flipped, how.numbers, ends_loops=True)
-    requested = -_requested_bytes()
+    count = torch.cuda.device_count()
+    requested_before = requested_bytes(count)
     notes: list[str] = []
     runtime.ignore_capacity(lifted)
     try:
@@ -62,13 +64,8 @@ def record(
         notes=tuple(notes),
         findings=findings,
         guessed_at=findings.assumed,
-        requested_bytes=requested + _requested_bytes(),
+        requested_bytes=requested_bytes(count) - requested_before,
     )
-
-
-def _requested_bytes() -> int:
-    cards = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    return sum(compat.allocator_counters(index).requested for index in cards)
 
 
 def is_spent(device: Device) -> bool:

@@ -27,6 +27,7 @@ from ..._core.allocator.trace import (
 )
 from .. import torch_compat as compat
 from .attribution import OUTSIDE_MODULES, Attribution
+from .operators import storage_address
 
 _MAX_EVENTS = 600_000  # each takes about 1 KiB of RAM while the history is read
 
@@ -119,7 +120,7 @@ class History:
     def _label(self, tensor: torch.Tensor, category: str) -> None:
         tensor = compat.local_part(tensor)
         if compat.has_storage(tensor) and not compat.shapes_only():
-            address = tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize
+            address = storage_address(tensor)
             self._labels[self._count()].append((address, category))
 
     def _backward(self, run: Callable[..., None], *args: object, **kwargs: object) -> None:
@@ -169,3 +170,9 @@ def _name_backward_modules(trace: Trace) -> None:
             module = event.module
         elif event.phase == "backward" and event.category != ACTIVATIONS:
             event.module = module
+
+
+def requested_bytes(count: int) -> int:
+    """Return the sum of all that this process has ever allocated on so many CUDA cards."""
+    cards = range(count if torch.cuda.is_initialized() else 0)
+    return sum(compat.allocator_counters(index).requested for index in cards)

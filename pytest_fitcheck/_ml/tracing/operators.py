@@ -65,6 +65,11 @@ def info_of(operator: compat.Operator) -> OperatorInfo:
     return info
 
 
+def storage_address(tensor: torch.Tensor) -> int:
+    """Return where a tensor's storage starts, without making an object for the storage."""
+    return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize
+
+
 def tensors_in(value: object) -> list[torch.Tensor]:
     """Return the tensors in a value and its nested lists and tuples. Dicts are not searched."""
     if isinstance(value, torch.Tensor):
