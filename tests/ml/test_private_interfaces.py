@@ -25,7 +25,8 @@ def test_every_private_interface_is_named_in_a_test():
     files = [Path(__file__), Path(__file__).parent.parent / "gpu" / "test_virtual_cards.py"]
     guarded = set(re.findall(r"compat\.(\w+)", "".join(path.read_text() for path in files)))
     modules = {path.stem for path in HOME.iterdir()}
-    assert {name for name in vars(compat) if name[0] != "_"} - modules - guarded == set()
+    names = {name for name in vars(compat) if name[0] not in "_@"}  # pytest's rewriting adds @...
+    assert names - modules - guarded == set()
 
 
 def test_no_other_module_reaches_into_torch():
