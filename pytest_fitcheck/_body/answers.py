@@ -103,5 +103,9 @@ class BodyAnswers:
         )
         findings = recording.findings
         if findings and {"fit", "fit_hardware"} & {*getattr(item, "fixturenames", ())}:
-            findings = dataclasses.replace(findings, asked=(*findings.asked, ("name", "")))
+            findings = dataclasses.replace(findings, asked=(*findings.asked, "name"))
+        if findings:  # unlike what was asked for, these bear on no later test
+            findings = dataclasses.replace(
+                findings, used=(*findings.used, *self._reads.askers.facts_of(item))
+            )
         return dataclasses.replace(recording, engine=VIRTUAL, body=facts, findings=findings)

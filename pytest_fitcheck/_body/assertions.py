@@ -14,6 +14,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from .._core.user_code.digests import statements_in
 from .comparisons import Origins
 from .rewritten import COMPARISONS
 
@@ -58,7 +59,7 @@ def report_calls(tree: ast.Module, path: str) -> None:
         call = ast.Expr(_call("runs", ast.Constant(path)))
         block.insert(at, ast.fix_missing_locations(ast.copy_location(call, like)))
 
-    for node in list(ast.walk(tree)):
+    for node in statements_in(tree):
         if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             continue
         if any(_MAY_COMPILE.search(ast.unparse(each)) for each in node.decorator_list):

@@ -22,7 +22,9 @@ from .._frontend.plugin.hooks.xdist import switch_off_xdist
 from .._frontend.plugin.options import BODY_CHILD
 from .._frontend.plugin.settings import read_settings
 from .._sandbox.noting import unlogged
+from .._virtual import recorder
 from . import hub, variables
+from .askers import Askers
 from .collecting import ImportRefusals, settings_of
 from .folders import private_folder, scratch_folder
 from .importer import RewritingFinder
@@ -32,6 +34,8 @@ from .reads import Reads
 # With these, the child would write the user's reports, or wait for a person.
 _OPTIONS_OFF = {"xmlpath", "htmlpath", "report_log", "json_report", "allure_report_dir", "pastebin"}
 _OPTIONS_OFF |= {"usepdb", "trace", "maxfail", "cacheclear", "looponfail", "forked"}
+# Imports make millions of objects that stay, which Python's collector would walk again and again.
+_USUAL, _WHILE_IMPORTING = gc.get_threshold()[0], 1_000_003
 _CACHE_WRITERS = ("lfplugin", "nfplugin", "stepwiseplugin")
 
 
@@ -44,6 +48,7 @@ def main() -> None:
     private_folder().mkdir()
     hooks = _ChildHooks(start, requests, reply)
     variables.install()
+    gc.set_threshold(_WHILE_IMPORTING)
     pytest.main(start.arguments, plugins=[hooks])
 
 
@@ -58,6 +63,8 @@ class _ChildHooks:
         self._start, self._requests, self._reply = start, requests, reply
         self._problems: list[protocol.Problem] = []
         self._refusals, self._modules, self._environ = ImportRefusals(), Modules(), dict(os.environ)
+        self._askers = Askers()
+        recorder.current.claims = self._askers.claim
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
@@ -137,10 +144,12 @@ class _ChildHooks:
             config.pluginmanager.unregister(name=name)
         marks = {item.nodeid: describe_marks(item) for item in session.items}
         locations = {item.nodeid: item.location for item in session.items}
-        reads = Reads(scratch_folder(), self._modules)
-        reads.end_collection(config, read_findings(scratch_folder()))
+        reads = Reads(scratch_folder(), self._modules, self._askers)
+        reads.end_collection(session, read_findings(scratch_folder()))
         scope = [settings_of(config, self._environ), *self._modules.with_effects()]
         server = Server(session, self._settings, self._start.target.count, reads, self._refusals)
+        if gc.get_threshold()[0] == _WHILE_IMPORTING:
+            gc.set_threshold(_USUAL)
         gc.collect()
         gc.freeze()  # the collections between tests need not walk the libraries
         collected = protocol.Collected(

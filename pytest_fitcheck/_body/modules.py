@@ -23,6 +23,8 @@ from . import rewritten
 class _Module:
     name: str
     digests: Digests
+    imports: set[str]
+    """Its own name, and those of the modules that it names."""
     needs: set[str] = field(default_factory=set)
     """The dependencies of its import: the files that ran or were read, and facts of the card."""
 
@@ -43,14 +45,19 @@ class Modules:
         return path in self._by_path
 
     def add(self, name: str, path: str, digests: Digests) -> None:
-        self._by_path.setdefault(path, _Module(name, digests))
+        package = name if Path(path).stem == "__init__" else name.rpartition(".")[0]
+        imports = {name}
+        for each in digests.imports:
+            with contextlib.suppress(ImportError):  # it goes above its package
+                imports.add(importlib.util.resolve_name(each, package))
+        self._by_path.setdefault(path, _Module(name, digests, imports))
         self._paths[name] = path
         if path not in self.test_files:
             self._paths.setdefault(name.partition(".")[0], path)
 
-    def add_need(self, path: str, dependency: str) -> None:
-        """Note something that importing a module has depended on."""
-        self._by_path[path].needs.add(dependency)
+    def add_needs(self, path: str, dependencies: set[str]) -> None:
+        """Note what importing a module has depended on."""
+        self._by_path[path].needs |= dependencies
 
     @contextlib.contextmanager
     def importing(self, path: str) -> Iterator[None]:
@@ -81,9 +88,8 @@ class Modules:
         found, starts = set(), []
         for path, module in self._by_path.items():
             if module.digests.effects and path in self.test_files:
-                needs = {each for each in module.needs if each.startswith(FILE)}
-                found |= {f"{EFFECTS}{path}", *needs} - {f"{FILE}{path}"}
-                starts += self._imported_by(path)
+                found |= {f"{EFFECTS}{path}", *module.needs} - {f"{FILE}{path}"}
+                starts += self._imported_by([path])
             elif module.digests.effects:
                 starts.append(path)
         return found | self.reached_from(starts)
@@ -96,22 +102,18 @@ class Modules:
         found: set[str] = set()
         waiting = [path for path in paths if path in self._by_path]
         while waiting:
-            for path in members.pop(self._group_of(waiting.pop()), ()):
+            group = members.pop(self._group_of(waiting.pop()), [])
+            for path in group:
                 found |= {f"{TOP}{path}", *self._by_path[path].needs}
-                waiting += self._imported_by(path)
+            waiting += self._imported_by(group)
         return found
 
-    def _imported_by(self, path: str) -> list[str]:
-        """Return the loaded modules that one imports."""
-        module = self._by_path[path]
-        package = module.name if Path(path).stem == "__init__" else module.name.rpartition(".")[0]
-        names = set()
-        for name in module.digests.imports:
-            with contextlib.suppress(ImportError):  # it goes above its package
-                names.add(importlib.util.resolve_name(name, package))
+    def _imported_by(self, paths: Iterable[str]) -> list[str]:
+        """Return the loaded modules that these import."""
+        names = {name for path in paths for name in self._by_path[path].imports}
         if ANY_MODULE in names:
             names |= {name for name, path in self._paths.items() if path not in self.test_files}
-        packages = {name.partition(".")[0] for name in (*names, module.name)}
+        packages = {name.partition(".")[0] for name in names}
         return [self._paths[name] for name in (names | packages) & self._paths.keys()]
 
     def _group_of(self, path: str) -> str:

@@ -28,6 +28,7 @@ from .._core.findings import READS_FILE, Findings
 from .._core.project import is_project_file
 from .._core.user_code import dependencies as kinds
 from .._core.user_code.dependencies import FILE, Dependencies
+from .askers import Askers
 from .modules import Modules
 
 _KINDS = {"o": FILE, "s": kinds.STATUS, "l": kinds.FOLDER, "m": kinds.IMPORT, "h": kinds.HUB}
@@ -42,11 +43,11 @@ _OPTIONS = f"{kinds.VARIABLE}PYTEST_ADDOPTS"
 class Reads:
     """Follows the log. What one test has read counts for the later ones of its process too."""
 
-    def __init__(self, folder: Path, modules: Modules) -> None:
+    def __init__(self, folder: Path, modules: Modules, askers: Askers) -> None:
         self.of_collection: Dependencies = {}
         self.shared: Dependencies = {}
         """What every test depends on."""
-        self._log, self._modules = folder / READS_FILE, modules
+        self._log, self._modules, self.askers = folder / READS_FILE, modules, askers
         self._offset, self._unlogged = 0, Counter[str]()
         self._left_out: tuple[str, ...] = ()
         self._given: set[str] = set()
@@ -54,8 +55,9 @@ class Reads:
         self._plugins: list[str] = []
         self._root, self._has_started = Path(), False
 
-    def end_collection(self, config: pytest.Config, findings: Findings) -> None:
+    def end_collection(self, session: pytest.Session, findings: Findings) -> None:
         """Work out ``of_collection`` and ``shared``."""
+        config = session.config
         cache = getattr(config, "cache", None)
         self._left_out = (os.path.realpath(cache._cachedir),) if cache else ()
         shared, own, importing = set(), set(), list[str]()
@@ -71,19 +73,19 @@ class Reads:
                 and importing
                 and importing[-1] in self._modules
             ):
-                self._modules.add_need(importing[-1], f"{FILE}{text}")
+                self._modules.add_needs(importing[-1], {f"{FILE}{text}"})
                 own.add(f"{FILE}{text}")
             elif kind == "r" and text in self._modules.test_files:
-                self._modules.add_need(text, f"{FILE}{text}")
+                self._modules.add_needs(text, {f"{FILE}{text}"})
             else:
                 shared.add(self._dependency(kind, text))
-        for fact, file in findings.asked:
-            own.add(f"{kinds.CARD}{fact}")
+        own |= _of_card(self.askers.end_collection(session.items))
+        for file, facts in self.askers.by_module.items():
             if file in self._modules:
-                self._modules.add_need(file, f"{kinds.CARD}{fact}")
+                self._modules.add_needs(file, _of_card(facts))
             else:
-                shared.add(f"{kinds.CARD}{fact}")
-        shared |= {f"{kinds.CARD}{fact}" for fact in ("count", *findings.used)}
+                shared |= _of_card(facts)
+        shared |= _of_card(["count", *findings.asked, *findings.used, *self.askers.recalled()])
         shared |= {f"{FILE}{path}" for path in _project_modules() if path not in self._modules}
         self._plugins = [
             file
@@ -110,14 +112,14 @@ class Reads:
         for kind, text in self._entries():
             if kind not in "{}":
                 found.add(self._dependency(kind, text))
-            has_imported |= kind == "{"
+            has_imported |= kind == "{" and text in self._modules
             starts |= {text} if kind == "r" else set()
             found |= {f"{kinds.TOP}{text}"} if kind == "{" and text in self._modules else set()
-        if has_imported or not starts <= self._starts:
-            found |= {f"{FILE}{path}" for path in starts - self._starts}
-            self._starts |= starts
+        new, self._starts = starts - self._starts, starts | self._starts
+        found |= {f"{FILE}{path}" for path in new}
+        if has_imported or any(f"{kinds.TOP}{path}" not in self._given for path in new):
             found |= self._modules.reached_from(self._starts)
-        found |= {f"{kinds.CARD}{fact}" for fact, _ in (findings.asked if findings else ())}
+        found |= _of_card([*(findings.asked if findings else ()), *self.askers.recalled()])
         found -= {*self._given, _OPTIONS}
         self._given |= found
         return self._with_states(found)
@@ -164,6 +166,10 @@ class Reads:
     def _with_states(self, names: Iterable[str]) -> Dependencies:
         """Return dependencies with the states of the loaded modules. The parent reads the rest."""
         return {name: self._modules.state_of(name) for name in sorted(filter(None, names))}
+
+
+def _of_card(facts: Iterable[str]) -> set[str]:
+    return {f"{kinds.CARD}{fact}" for fact in facts}
 
 
 def _is_a_draft(path: str) -> bool:

@@ -78,8 +78,8 @@ class Findings:
     """Something was read that is good enough for a need or a skip, but not for an assertion."""
     unavailable: bool = False
     """A download from the Hub has failed."""
-    asked: tuple[tuple[str, str], ...] = ()
-    """Each fact of the card that Python has asked for, with the module that did if it is known."""
+    asked: tuple[str, ...] = ()
+    """The facts of the card that the program has asked for, and may remember."""
     used: tuple[str, ...] = ()
     """The facts of the card that kernels have used."""
     errors: tuple[str, ...] = ()
@@ -136,7 +136,7 @@ def read_findings(folder: Path, start: int = 0) -> Findings:
         uncertain=bool(texts("uncertain") or texts("assumed") or texts("timed")),
         approximate=bool(texts("approximate")),
         unavailable=bool(texts("unavailable")),
-        asked=tuple(text.partition(" ")[::2] for text in texts("asked")),
+        asked=texts("asked"),
         used=texts("used") + (("chip",) if texts("foreign") else ()),
         errors=texts("error"),
         refused=refusals("refused"),

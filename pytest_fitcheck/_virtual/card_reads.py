@@ -15,7 +15,7 @@ from torch import Tensor
 from .._core import patches
 from .._ml import torch_compat as compat
 from .._ml.tracing.guesses import calling_frame
-from . import runtime
+from . import recorder, runtime
 
 
 def _names(text: str) -> set[str]:
@@ -99,7 +99,7 @@ def _of_reduction(args: Sequence[object], result: object) -> bytes:
 
 
 def _ask(fact: str) -> None:
-    """Log a fact, with the module that asks if it does so in its own top-level code."""
+    """Log a fact, unless it is known to reach only some of the tests that are being collected."""
     frame, outer = sys._getframe(), calling_frame()
     while frame.f_back and frame is not outer:
         if frame.f_code.co_name in _STARTING:
@@ -107,6 +107,5 @@ def _ask(fact: str) -> None:
         frame = frame.f_back
     if runtime.thread.flags.in_operator:
         runtime.report(b"used", fact.encode())
-    else:
-        file = outer.f_code.co_filename if outer.f_code.co_name == "<module>" else ""
-        runtime.report(b"asked", f"{fact} {file}".encode(errors="replace"))
+    elif not (recorder.current.claims and recorder.current.claims(fact)):
+        runtime.report(b"asked", fact.encode())

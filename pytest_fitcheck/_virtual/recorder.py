@@ -49,6 +49,8 @@ class Recorder:
     """How much of large host tensors has been written."""
     refusals_left: int = 0
     """The allocations that cards will still refuse before their limit is lifted."""
+    claims: Callable[[str], bool] | None = None
+    """While tests are collected: ``Askers.claim``."""
 
     on_line: Callable[[str], None] | None = None
     """Told each line of a test as it starts. Only a pass through a body has this and the rest."""

@@ -39,16 +39,25 @@ def hashed(data: bytes) -> str:
 def digests_of(source: bytes) -> Digests:
     """Return a module's digests. Raise what ``ast.parse`` raises."""
     tree = ast.parse(source)
-    imports = {name for node in ast.walk(tree) for name in _imported_by(node)}
+    statements = statements_in(tree)
+    imports = {name for node in statements for name in _imported_by(node)}
     imports |= {ANY_MODULE} if _DYNAMIC_IMPORT.search(source) else set()
     effects = "".join(map(ast.dump, _effects(tree)))
-    for node in ast.walk(tree):
+    for node in statements:
         if isinstance(node, _FUNCTIONS):
             node.body = node.body[:1] if ast.get_docstring(node) else []
     top = hashed(ast.dump(tree).encode())
     return Digests(
         hashed(source), top, effects and hashed(effects.encode()), tuple(sorted(imports))
     )
+
+
+def statements_in(tree: ast.Module) -> list[ast.stmt]:
+    """Return the statements at any depth. ``ast.walk`` would visit ten times as many nodes."""
+    found = list(tree.body)
+    for node in found:
+        found += [each for name in (*_BLOCKS, "cases") for each in getattr(node, name, ())]
+    return found
 
 
 def _imported_by(node: ast.AST) -> list[str]:

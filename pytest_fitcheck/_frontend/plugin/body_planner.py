@@ -33,6 +33,7 @@ from .settings import Settings
 
 _POLL_SECONDS = 0.1
 _FORK_SECONDS = 1.0  # with what a file's first test imports and starts
+_LEAST_SECONDS, _LEAST_SAMPLE = 0.05, 10  # for a guess at how long tests take
 _CHILD_BYTES = 3 * GIB  # the libraries, and the host tensors that a test may keep
 _DURATIONS = "durations"
 # Two children may have wanted the same port, or the same RAM.
@@ -111,7 +112,6 @@ class BodyPlanner:
         """Have one child dry-run each card's tests until none is left."""
         first = self._workers[0].child
         for card in cards:
-            # Another child is worth its start only once the tests take about as long as that.
             while worker.child is not first and not self._is_wanted(card):
                 if self._stopping.wait(_POLL_SECONDS / 2) or (card.queue and card.queue.is_empty()):
                     break
@@ -137,27 +137,33 @@ class BodyPlanner:
                     self._spent[card.target.label, file] += time.monotonic() - started
 
     def _is_wanted(self, card: CardPlan) -> bool:
-        if self._is_chosen or sum(each.child.is_started for each in self._workers) > 1:
+        """Return whether the tests that are left take long enough to pay for a child's start."""
+        if self._is_chosen or sum(bool(each.child.start_seconds) for each in self._workers) > 1:
             return True
         seconds = self._workers[0].child.start_seconds
-        is_large = card.collected is not None and len(card.collected.locations) > 10 * seconds
-        return bool(seconds) and (is_large or sum(list(self._spent.values())) > seconds)
+        if not (seconds and card.collected):
+            return False
+        done = sum(len(each.judged) for each in self.cards)
+        left = len(card.collected.locations) * len(self.cards) - done
+        each_takes = sum(list(self._spent.values())) / max(done, _LEAST_SAMPLE)
+        return left * max(each_takes, _LEAST_SECONDS) > seconds
 
     def _collected(self, worker: BodyCases, card: CardPlan) -> tuple[Collected, BodyQueue]:
+        """Return a card's tests. Children that have to collect them do so at the same time."""
+        self._tick()
+        if card.collected is None:
+            self._status = f"collecting on the virtual {card.target.label}"
+        try:
+            collected = card.collected or worker.prober.collected(card.target, self._tick)
+        except Undecidable as error:
+            collected = Collected()
+            if card not in self._no_card:  # there, a conftest.py may need a card
+                where = f"pytest could not collect on the virtual {card.target.label}"
+                self._stopping.set()
+                raise pytest.UsageError(f"--fitcheck-body: {where}: {error}") from None
         with card.lock:
-            if card.collected is None or card.queue is None:
-                self._tick()
-                self._status = f"collecting on the virtual {card.target.label}"
-                try:
-                    card.collected = worker.prober.collected(card.target, self._tick)
-                except Undecidable as error:
-                    if card in self._no_card:  # a conftest.py may need a card
-                        card.collected, card.queue = Collected(), BodyQueue((), {})
-                        return card.collected, card.queue
-                    where = f"pytest could not collect on the virtual {card.target.label}"
-                    self._stopping.set()
-                    raise pytest.UsageError(f"--fitcheck-body: {where}: {error}") from None
-                card.queue = BodyQueue(card.collected.locations, self._durations)
+            card.collected = card.collected or collected
+            card.queue = card.queue or BodyQueue(card.collected.locations, self._durations)
             return card.collected, card.queue
 
     def _finish(self) -> None:

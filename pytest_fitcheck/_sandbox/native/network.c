@@ -179,7 +179,7 @@ static int connect_to_nothing(Call *call, SocketAddress address, Given *given) {
 static int check_internet(Call *call, const SocketAddress *given_address, Given *given) {
   Address address = {host_of(given_address), ntohs(given_address->v4.sin_port)};
   if (is_allowed(address)) {
-    log_read(call, "x", "it uses a server");
+    if (address.port != DNS_PORT) log_read(call, "x", "it uses a server");
     return 0;
   }
   bool stream = is_stream(call);
