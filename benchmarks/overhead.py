@@ -27,7 +27,7 @@ import subprocess
 def pytest_configure(): subprocess.Popen.__init__ = None
 """
 OFF = ("-p", "no:fitcheck", "-o", "markers=fits")
-# Other plugins would only pad both sides of each ratio.
+# Other plugins pad both sides of each ratio, so it is also taken without them.
 ALONE = tuple(
     f"-pno:{entry.name}" for entry in entry_points(group="pytest11") if entry.name != "fitcheck"
 )
@@ -35,7 +35,7 @@ ALONE = tuple(
 
 def seconds(folder: Path, *arguments: str) -> float:
     environ = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
-    command = [sys.executable, "-m", "pytest", "-q", *ALONE, *arguments]
+    command = [sys.executable, "-m", "pytest", "-q", *arguments]
     start = time.perf_counter()
     subprocess.run(command, cwd=folder, env=environ, check=True, stdout=subprocess.DEVNULL)
     return time.perf_counter() - start
@@ -59,13 +59,17 @@ def main() -> None:
         runs = [
             ("test_200.py", *OFF),
             ("test_200.py", "--fitcheck"),
-            ("test_2000.py", "--fitcheck"),
+            ("test_200.py", *ALONE, *OFF),
+            ("test_200.py", *ALONE, "--fitcheck"),
+            ("test_2000.py", *ALONE, "--fitcheck"),
+            ("test_1.py", *ALONE, *OFF),
+            ("test_1.py", *ALONE),
         ]
-        bare, few, many = medians(folder, 21, *runs)
-        absent, installed = medians(folder, 41, ("test_1.py", *OFF), ("test_1.py",))
+        padded_bare, padded, bare, few, many, absent, installed = medians(folder, 15, *runs)
     print(
-        f"200 cached cases: {few:.2f} s; without the plugin {bare:.2f} s ({few / bare:.2f} times)"
+        f"200 cached cases, with the other plugins: {padded:.2f} s ({padded / padded_bare:.2f} times)"
     )
+    print(f"200 cached cases, alone: {few:.2f} s ({few / bare:.2f} times)")
     print(f"2,000 cached cases: {many:.2f} s ({many / few:.2f} times the 200)")
     added = installed / absent - 1
     print(f"installed but off: {installed:.3f} s against {absent:.3f} s ({added:+.1%})")

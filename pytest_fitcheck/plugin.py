@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from ._ml.watch.watch import Watch
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    # pytest would rewrite the asserts of all this package, which takes seconds on a new machine.
+    getattr(pluginmanager.rewrite_hook, "_must_rewrite", set()).discard(__package__)
     options.add_to(parser)
     mark_decorator.install()  # before any conftest.py is imported
     if "FITCHECK_SANDBOX" in os.environ:  # pytest's own finder hides the Hub client's import

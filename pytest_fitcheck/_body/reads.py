@@ -48,6 +48,7 @@ class Reads:
         self.shared: Dependencies = {}
         """What every test depends on."""
         self._log, self._modules, self.askers = folder / READS_FILE, modules, askers
+        self._smi = f"e{folder}/bin/nvidia-smi"
         self._offset, self._unlogged = 0, Counter[str]()
         self._left_out: tuple[str, ...] = ()
         self._given: set[str] = set()
@@ -134,7 +135,9 @@ class Reads:
         self._offset += len(data) + bool(data)
         for entry in os.fsdecode(data).split("\0") if data else ():
             thread, _, rest = entry.partition(" ")
-            if rest in "()":
+            if rest == self._smi:  # fitcheck's own, which ends with ")"
+                self._unlogged[thread] = 1
+            elif rest in "()":
                 self._unlogged[thread] += 1 if rest == "(" else -1
             elif self._unlogged[thread] <= 0:
                 yield rest[0], rest[1:]

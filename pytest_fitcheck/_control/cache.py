@@ -18,7 +18,7 @@ import msgspec
 from .._core.device import on_virtual_cards
 from .._core.files import write_atomically
 from .._core.project import PACKAGE
-from .._core.user_code.dependencies import FILE, Dependencies, state_of, unchanged
+from .._core.user_code.dependencies import Dependencies, unchanged
 
 _MAX_BYTES = 512 << 20
 _KEY = re.compile("[0-9a-f]{32}")  # the folder may be one of the user's own
@@ -51,7 +51,12 @@ def release() -> str:
         for name in names
         if name.endswith((".py", ".c", ".h", ".csv"))
     )
-    return digest([state_of(f"{FILE}{path}") for path in files])[:12]
+    return hashlib.sha256(b"\0".join(map(_content, files))).hexdigest()[:12]
+
+
+def _content(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (pathlib is several times slower)
+        return file.read()
 
 
 def software() -> str:
@@ -80,14 +85,15 @@ class Cache:
         """Return an entry's value and what it depends on, if that ``holds``, or else ``None``."""
         if self._folder is None:
             return None
+        path = f"{self._folder}{os.sep}{key}.json"
         try:
-            checksum, _, body = (self._folder / f"{key}.json").read_bytes().partition(b"\n")
+            checksum, _, body = _content(path).partition(b"\n")
         except OSError:
             return None
         if checksum != _checksum(key, body):
             return None
         with contextlib.suppress(OSError):
-            os.utime(self._folder / f"{key}.json")  # so that it is among the last to be pruned
+            os.utime(path)  # so that it is among the last to be pruned
         value, dependencies = json.loads(body)
         return (value, dependencies) if holds(dependencies) else None
 

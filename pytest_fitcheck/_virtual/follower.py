@@ -21,6 +21,7 @@ from .runtime import ASSUMED, INEXACT, UNKNOWN, UNWRITTEN, thread
 
 Arguments = Sequence[object]
 Keywords = dict[str, object]
+Kernel = Callable[..., object]
 
 _NO_VALUES = {"record_stream", "is_set_to", "_efficientzerotensor", "is_pinned", "_pin_memory"}
 _ALLOCATORS = {"empty", "empty_strided"}
@@ -28,6 +29,8 @@ _ALLOCATORS = {"empty", "empty_strided"}
 _OVERWRITERS = {"copy_", "fill_", "zero_", "_foreach_zero_", "_foreach_copy_"}
 # These only move or repeat numbers, so a card gives the same bits even for floats.
 _EXACT = {*_OVERWRITERS, "cat", "index", "index_select", "gather", "flip", "where", "masked_fill_"}
+# Their host code reads no value that it has computed, so the operators within need no following.
+_COVERING = ("_scaled_dot_product_", "index_select", "nll_loss_")
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 # These outputs say whether a kernel met a singular matrix or an overflow. It is assumed not to.
 _FAILURE_FLAGS = ("info", "found_inf")
@@ -65,7 +68,7 @@ def _as_tensor(
 class Follower:
     """Runs one operator's kernel, and then settles what its results hold."""
 
-    def __init__(self, operator: compat.Operator, kernel: Callable[..., object]) -> None:
+    def __init__(self, operator: compat.Operator, kernel: Kernel) -> None:
         schema, info = compat.schema(operator), info_of(operator)
         self._info, self.name, self._kernel = info, info.name, kernel
         self._names = [argument.name for argument in schema.arguments]
@@ -87,6 +90,7 @@ class Follower:
         self._may_assert = info.name.removesuffix("_") in MAY_ASSERT
         self._fact = b"" if info.is_view else card_reads.fact_used_by(operator, info.name)
         self._is_exact, self._takes_numbers = info.name in _EXACT, compat.takes_numbers(operator)
+        self._covers = info.name.startswith(_COVERING) and not info.written
         self.run = self._choose_method()
 
     def _choose_method(self) -> Callable[[object, Arguments, Keywords], object]:
@@ -153,11 +157,12 @@ class Follower:
 
     def _launch_computed(self, keys: object, args: Arguments, kwargs: Keywords) -> object:
         """Launch a kernel whose own reads cannot change what the program gets."""
-        outer, thread.computing = thread.computing, True
+        outer = thread.computing, thread.is_covered
+        thread.computing, thread.is_covered = True, thread.is_covered or self._covers
         try:
             return self._launch(keys, args, kwargs)
         finally:
-            thread.computing = outer
+            thread.computing, thread.is_covered = outer
 
     def _follow(self, keys: object, args: Arguments, kwargs: Keywords) -> object:
         if thread.is_covered:

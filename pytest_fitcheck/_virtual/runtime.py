@@ -75,7 +75,7 @@ class _Thread(threading.local):
         self.computing = False
         """An operator is running whose result will be computed, whatever its kernel reads."""
         self.is_covered = False
-        """A simple operator is running, which settles all that the operators within it write."""
+        """An operator is running that settles all that the operators within it write."""
         self.following = False
         """The CPU is computing what a kernel on the card would have."""
 

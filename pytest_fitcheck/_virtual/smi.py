@@ -12,6 +12,7 @@ from collections.abc import Callable
 import pynvml
 
 from .._core.units import MIB
+from .._sandbox.noting import note
 from . import runtime
 
 _NOT_AVAILABLE = 3  # nvidia-smi's status for an operation that the device does not have
@@ -110,4 +111,7 @@ def _print_cards(cards: list[object], *, briefly: bool) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    finally:
+        note(")")  # up to here, what it has read is no part of a test's key

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
+
 import torch
 
 from .._ml import torch_compat as compat
@@ -12,6 +16,7 @@ _MAX_INTEGERS, MAX_FLOAT_BYTES = 1 << 20, 1 << 20
 _MAX_SPAN, _MAX_LAYOUTS = 8 << 20, 20_000
 # Thousands of small weights would fill the RAM, so past a budget only tiny ones keep values.
 _BUDGET, _TINY_BYTES = 256 << 20, 16 << 10
+_MOST_HELD = operator.attrgetter("most_held")
 
 
 def is_dense_on_card(tensor: torch.Tensor) -> bool:
@@ -73,34 +78,19 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
 class Layout:
     """Where a plain tensor lies on a card. ``layout_of`` keeps these, since addresses come back."""
 
-    __slots__ = (
-        "_host",
-        "_stride",
-        "address",
-        "dtype",
-        "has_gaps",
-        "is_float",
-        "is_small",
-        "needs_room",
-        "shape",
-        "size",
-    )
-
     def __init__(self, tensor: torch.Tensor) -> None:
         self.address, self.size = tensor.data_ptr(), span(tensor)
         self.shape, self._stride, self.dtype = tensor.shape, tensor.stride(), tensor.dtype
         self.has_gaps, self.is_float = self.size > tensor.nbytes, tensor.is_floating_point()
-        self.is_small = is_small(tensor, ignores_budget=True)
-        self.needs_room = self.is_float and tensor.nbytes > _TINY_BYTES
-        self._host: torch.Tensor | None = None
+        needs_room = self.is_float and tensor.nbytes > _TINY_BYTES
+        most_held = _BUDGET if needs_room else math.inf
+        self.most_held = most_held if is_small(tensor, ignores_budget=True) else -1
+        """It is small while the cards' values take no more than this."""
 
+    @functools.cached_property
     def host(self) -> torch.Tensor:
-        """Return a CPU tensor over the same bytes, whose own shape must not be changed."""
-        if self._host is None:
-            self._host = compat.host_tensor(
-                self.address, self.size, self.dtype, self.shape, self._stride
-            )
-        return self._host
+        """A CPU tensor over the same bytes, whose own shape must not be changed."""
+        return compat.host_tensor(self.address, self.size, self.dtype, self.shape, self._stride)
 
 
 _layouts: dict[tuple[object, ...], Layout] = {}
@@ -108,16 +98,14 @@ _layouts: dict[tuple[object, ...], Layout] = {}
 
 def layout_of(tensor: torch.Tensor) -> Layout | None:
     """Return ``None`` unless a tensor is on a card, and its bytes are real numbers as they lie."""
-    if (
-        not tensor.is_cuda
-        or tensor.layout is not torch.strided
-        or tensor.is_nested
-        or tensor.is_neg()
-    ):
+    if not tensor.is_cuda:
         return None
-    key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    try:
+        key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg()
+    except RuntimeError:  # it is sparse or nested
+        return None
     if (layout := _layouts.get(key)) is None:
-        if tensor.is_complex() or tensor.is_quantized:
+        if not is_dense_on_card(tensor) or tensor.is_complex() or tensor.is_neg():
             return None
         if len(_layouts) > _MAX_LAYOUTS:
             _layouts.clear()
@@ -127,9 +115,7 @@ def layout_of(tensor: torch.Tensor) -> Layout | None:
 
 def are_small(layouts: list[Layout]) -> bool:
     """Return whether all these tensors are cheap enough to compute and to keep."""
-    if not all(each.is_small for each in layouts):
-        return False
-    return runtime.held_bytes() <= _BUDGET or not any(each.needs_room for each in layouts)
+    return runtime.held_bytes() <= min(map(_MOST_HELD, layouts), default=math.inf)
 
 
 def assume(tensor: torch.Tensor, value: float) -> None:

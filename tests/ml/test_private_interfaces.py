@@ -25,7 +25,7 @@ def test_every_private_interface_is_named_in_a_test():
     files = [Path(__file__), Path(__file__).parent.parent / "gpu" / "test_virtual_cards.py"]
     guarded = set(re.findall(r"compat\.(\w+)", "".join(path.read_text() for path in files)))
     modules = {path.stem for path in HOME.iterdir()}
-    names = {name for name in vars(compat) if name[0] not in "_@"}  # pytest's rewriting adds @...
+    names = {name for name in vars(compat) if name[0] != "_"}
     assert names - modules - guarded == set()
 
 
@@ -272,6 +272,8 @@ def test_what_the_virtual_gpu_relies_on_in_any_build():
     assert "_apply" in inspect.getsource(torch.nn.Module.cuda)
     assert compat.takes_numbers(aten.add.Tensor)
     assert not compat.takes_numbers(aten.mm.default)
+    assert compat.with_out(aten.add.Tensor) is compat.unwrapped(aten.add.out)
+    assert compat.with_out(aten.add_.Tensor) is None
     source = torch.arange(6.0).view(2, 3).t().requires_grad_()
     with compat.below_autograd(), compat.without_torch_function():
         assert not (source * 2).requires_grad

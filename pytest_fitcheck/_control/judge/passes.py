@@ -49,7 +49,9 @@ def judge(asked: Request, seen: Seen) -> Result | Request:
             return replace(asked, how=doubt)
         doubts[doubt] = interpreted(seen[doubt], asked.subject.capacity)
     result = combined(asked, runs, untried=how, cached=all(each.cached for each in seen.values()))
-    if not asked.runs_body or result.outcome is not Outcome.UNKNOWN:
+    if not asked.runs_body:
+        return result
+    if result.outcome is not Outcome.UNKNOWN:
         return dataclasses.replace(result, failure=None, cause=None)
     if cause := Cause.VALUES if doubt or how else cause_of(runs, doubts):
         is_lost = any(run.ending is Ending.LOST for run in runs.values())

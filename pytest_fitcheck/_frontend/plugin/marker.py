@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import reprlib
 import sys
 import zlib
@@ -72,10 +73,9 @@ def read_marks(item: pytest.Item) -> ParsedMarks | None:
         elif name in arguments and field not in bindings:
             notes.append(f"a mark sets {field}, so the argument {name!r} is not what was checked")
     model = fields.get("model")
-    if isinstance(model, str | Path) and model and (item.config.rootpath / model).exists():
-        fields["model"] = (
-            model if Path.cwd() == item.config.rootpath else item.config.rootpath / model
-        )
+    if isinstance(model, str | Path) and model and os.getcwd() != str(item.config.rootpath):  # noqa: PTH109
+        folder = item.config.rootpath / model
+        fields["model"] = folder if folder.exists() else model
     if isinstance(dataset := fields.get("dataset"), str | Path):
         if not isinstance(fields.get("seq_len"), str) and "inputs" not in fields:
             notes.append('the dataset plays no part unless seq_len is "p95" or "max"')

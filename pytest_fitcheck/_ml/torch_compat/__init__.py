@@ -84,8 +84,10 @@ from .overrides import (
     override_kernel,
     stop_threads,
     takes_numbers,
+    unwrapped,
     use_cuda_in_this_fork,
     watch_device_properties,
+    with_out,
     without_torch_function,
 )
 from .sharding import (

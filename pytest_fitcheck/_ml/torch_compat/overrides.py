@@ -68,6 +68,25 @@ def _library(namespace: str) -> torch.library.Library:
     return torch.library.Library(namespace, "IMPL")
 
 
+def unwrapped(operator: Operator) -> Callable[..., object]:
+    """Return an operator's own function, which saves a call in Python."""
+    function: Callable[..., object] = operator._op
+    return function
+
+
+def with_out(operator: Operator) -> Callable[..., object] | None:
+    """Return the overload that takes the same arguments, and a tensor ``out`` for its result."""
+    wanted = [
+        *((each.name, str(each.type)) for each in operator._schema.arguments),
+        ("out", "Tensor"),
+    ]
+    packet = operator.overloadpacket
+    for other in (getattr(packet, name) for name in packet.overloads()):
+        if [(each.name, str(each.type)) for each in other._schema.arguments] == wanted:
+            return unwrapped(other)
+    return None
+
+
 def takes_numbers(operator: Operator) -> bool:
     """Return whether Python may pass a number where the operator's schema has a tensor."""
     return bool(_C._should_allow_numbers_as_tensors(operator._opname))

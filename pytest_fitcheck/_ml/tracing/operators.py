@@ -11,6 +11,7 @@ from .. import torch_compat as compat
 
 _META = torch.device("meta")
 _MEMO_LIMIT = 100_000
+_SEQUENCES = (list, tuple)
 _Change = Callable[[torch.Tensor], object]
 # They return their argument's storage although their schemas do not say so.
 _UNDECLARED_VIEWS = {
@@ -74,9 +75,13 @@ def tensors_in(value: object) -> list[torch.Tensor]:
     """Return the tensors in a value and its nested lists and tuples. Dicts are not searched."""
     if isinstance(value, torch.Tensor):
         return [value]
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+    found: list[torch.Tensor] = []
+    for item in value if isinstance(value, _SEQUENCES) else ():
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif isinstance(item, _SEQUENCES):
+            found += tensors_in(item)
+    return found
 
 
 @overload

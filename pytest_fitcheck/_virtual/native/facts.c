@@ -9,9 +9,17 @@
 #include "findings.h"
 #include "values.h"
 
+// dladdr takes milliseconds in a library as large as torch's, so its answers are kept.
 static bool is_called_by(const void *address, const char *library) {
+  static __thread struct {
+    const void *address;
+    const char *path;
+  } known[61];
+  __auto_type entry = known + (uintptr_t)address % 61;
   Dl_info caller;
-  return dladdr(address, &caller) && strstr(caller.dli_fname, library);
+  if (entry->address != address) entry->path = dladdr(address, &caller) ? caller.dli_fname : "";
+  entry->address = address;
+  return strstr(entry->path, library);
 }
 
 // Logs a fact that a library asks CUDA for. An operator has said what its own kernel uses.
@@ -43,16 +51,8 @@ void *current_properties(void) {
 // Python's bindings hand the properties to card_reads.py, which sees the attribute that is read.
 void *properties_by_index(signed char index) {
   static void *(*own)(signed char);
-  static const void *binding, *other;  // dladdr takes milliseconds in so large a library
-  const void *caller = __builtin_return_address(0);
   if (!own) own = torchs_own(BY_INDEX);
-  if (!thread.in_operator && caller != binding) {
-    if (caller != other && is_called_by(caller, "/libtorch_python")) {
-      binding = caller;
-    } else {
-      other = caller;
-      report("used", "capability");
-    }
-  }
+  if (!thread.in_operator && !is_called_by(__builtin_return_address(0), "/libtorch_python"))
+    report("used", "capability");
   return own(index);
 }
