@@ -66,9 +66,7 @@ def main() -> None:
             ("test_1.py", *ALONE),
         ]
         padded_bare, padded, bare, few, many, absent, installed = medians(folder, 15, *runs)
-    print(
-        f"200 cached cases, with the other plugins: {padded:.2f} s ({padded / padded_bare:.2f} times)"
-    )
+    print(f"200 cached cases, among plugins: {padded:.2f} s ({padded / padded_bare:.2f} times)")
     print(f"200 cached cases, alone: {few:.2f} s ({few / bare:.2f} times)")
     print(f"2,000 cached cases: {many:.2f} s ({many / few:.2f} times the 200)")
     added = installed / absent - 1

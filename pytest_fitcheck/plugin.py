@@ -50,7 +50,10 @@ def pytest_configure(config: pytest.Config) -> None:
         "dry-run first, and healed or skipped if it cannot run.",
     )
     if options.is_on(config) and not config.pluginmanager.has_plugin(options.BODY_CHILD):
-        from ._frontend.plugin.activation import activate
+        from ._core.garbage import rare_collections
+
+        with rare_collections():
+            from ._frontend.plugin.activation import activate
 
         activate(config)
 

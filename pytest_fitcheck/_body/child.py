@@ -15,6 +15,7 @@ import pytest
 from .._core import protocol
 from .._core.channel import open_channel
 from .._core.findings import describe_refusals, read_findings
+from .._core.garbage import rare_collections
 from .._core.project import add_test_file, is_project_file
 from .._core.protocol import decode, encode
 from .._frontend.plugin.collected_marks import describe_marks
@@ -34,8 +35,6 @@ from .reads import Reads
 # With these, the child would write the user's reports, or wait for a person.
 _OPTIONS_OFF = {"xmlpath", "htmlpath", "report_log", "json_report", "allure_report_dir", "pastebin"}
 _OPTIONS_OFF |= {"usepdb", "trace", "maxfail", "cacheclear", "looponfail", "forked"}
-# Imports make millions of objects that stay, which Python's collector would walk again and again.
-_USUAL, _WHILE_IMPORTING = gc.get_threshold()[0], 1_000_003
 _CACHE_WRITERS = ("lfplugin", "nfplugin", "stepwiseplugin")
 
 
@@ -48,7 +47,6 @@ def main() -> None:
     private_folder().mkdir()
     hooks = _ChildHooks(start, requests, reply)
     variables.install()
-    gc.set_threshold(_WHILE_IMPORTING)
     pytest.main(start.arguments, plugins=[hooks])
 
 
@@ -63,7 +61,8 @@ class _ChildHooks:
         self._start, self._requests, self._reply = start, requests, reply
         self._problems: list[protocol.Problem] = []
         self._refusals, self._modules, self._environ = ImportRefusals(), Modules(), dict(os.environ)
-        self._askers = Askers()
+        self._askers, self._importing = Askers(), contextlib.ExitStack()
+        self._importing.enter_context(rare_collections())
         recorder.current.claims = self._askers.claim
 
     @pytest.hookimpl(tryfirst=True)
@@ -148,8 +147,7 @@ class _ChildHooks:
         reads.end_collection(session, read_findings(scratch_folder()))
         scope = [settings_of(config, self._environ), *self._modules.with_effects()]
         server = Server(session, self._settings, self._start.target.count, reads, self._refusals)
-        if gc.get_threshold()[0] == _WHILE_IMPORTING:
-            gc.set_threshold(_USUAL)
+        self._importing.close()
         gc.collect()
         gc.freeze()  # the collections between tests need not walk the libraries
         collected = protocol.Collected(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -17,6 +17,7 @@ from .._core.workload import Workload, changes
 from .body_cache import BodyCache
 from .cache import Cache
 from .launch.body_child import BodyChild
+from .lost_sharing import LostSharing
 from .prober import Prober, Progress, plain_device
 
 
@@ -25,9 +26,14 @@ class NotStored(Exception):
 
 
 class BodyProber(Prober):
-    """Asks one child about the selected test, through the same judge as a mark."""
+    """Asks one child about the selected test, through the same judge as a mark.
 
-    def __init__(self, child: BodyChild, cache: BodyCache, progress: Progress) -> None:
+    ``targets`` are those of a plan, in the order in which it takes them.
+    """
+
+    def __init__(
+        self, child: BodyChild, cache: BodyCache, progress: Progress, targets: Sequence[Target] = ()
+    ) -> None:
         super().__init__(Cache(None), timeout=child.timeout, progress=progress)
         self.leaked_bytes = 0
         """The most that a pass through the selected test has left on the cards."""
@@ -37,6 +43,8 @@ class BodyProber(Prober):
         """Why its first pass that ran was not in the cache."""
         self._child, self._bodies = child, cache
         self._nodeid, self._marked, self._reuses = "", Workload(), True
+        self._targets = list(targets)
+        self._lost: LostSharing | None = None
         self._collections: dict[str, Collected] = {}
         self._shared, self._link = "", ""
         """The dependencies of the child as it had collected, and of its process for tests."""
@@ -109,6 +117,8 @@ class BodyProber(Prober):
         if isinstance(found, Recording):
             return found
         self.why_run = self.why_run or found
+        if self._lost and self._lost.outweighs_a_start() and self._child.collected.can_fork:
+            self._child.end_tests()
         return self._record(key, question, target)
 
     def _key(self, request: Request, target: Target, *more: str) -> str:
@@ -135,12 +145,16 @@ class BodyProber(Prober):
             self._child.make_way_for(question, target)
             self._collect(target, tick)
             if self._child.begin(target, tick):
-                self._link = self._shared
+                later = self._targets[[*self._targets, target].index(target) + 1 :]
+                self._link, self._lost = self._shared, LostSharing(target, later)
+            asked_at = time.monotonic()
             answer = self._child.ask(question, tick)
         except Undecidable as error:
             return Answer(protocol.lost(question, str(error)))
         finally:
             self._progress(None, 0)
+        if self._lost and answer.recording.findings:
+            self._lost.add(answer.recording.findings, time.monotonic() - asked_at)
         self._link = self._bodies.link(self._link, answer.dependencies, target)
         return answer
 

@@ -60,7 +60,7 @@ class States:
         """Return a dependency's state, or ``None`` if it does not exist."""
         kind, colon, rest = name.partition(":")
         if kind + colon == kinds.CARD:
-            return _fact(rest, target)
+            return fact_of(rest, target)
         if name not in self._known:
             try:
                 self._known[name] = self._readers[kind + colon](self.local(rest))
@@ -126,7 +126,8 @@ def _listing(path: str, counts: Callable[[str], bool]) -> str:
     return hashed(ascii(sorted(found)).encode())
 
 
-def _fact(name: str, target: Target) -> str:
+def fact_of(name: str, target: Target) -> str:
+    """Return the state of one of the facts that ``_virtual/card_reads.py`` names."""
     device, chip = target.device, chip_of(target.device)
     facts = {
         "count": visible_count(target),

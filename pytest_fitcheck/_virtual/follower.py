@@ -155,10 +155,15 @@ class Follower:
             bounds.carry_to_host(source, hollow.make_hollow(target))
         return self._read(keys, args, kwargs)
 
-    def _launch_computed(self, keys: object, args: Arguments, kwargs: Keywords) -> object:
-        """Launch a kernel whose own reads cannot change what the program gets."""
+    def _launch_computed(
+        self, keys: object, args: Arguments, kwargs: Keywords, covers: bool = False
+    ) -> object:
+        """Launch a kernel whose own reads cannot change what the program gets.
+
+        If it ``covers`` the operators within it, those are not followed.
+        """
         outer = thread.computing, thread.is_covered
-        thread.computing, thread.is_covered = True, thread.is_covered or self._covers
+        thread.computing, thread.is_covered = True, thread.is_covered or covers
         try:
             return self._launch(keys, args, kwargs)
         finally:
@@ -251,7 +256,7 @@ class Follower:
             for tensor, held in zip(written, before, strict=True)
             if held >= ASSUMED and tensor.numel()
         ]
-        result = self._launch_computed(keys, args, kwargs)
+        result = self._launch_computed(keys, args, kwargs, self._covers)
         made = [t for t in tensors_in(result) if not any(t is other for other in written)]
         if self._is_inexact([*made, *written]):
             state = min(state, INEXACT)

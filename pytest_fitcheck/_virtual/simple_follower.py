@@ -41,7 +41,7 @@ class SimpleFollower(Follower):
     def __init__(self, operator: compat.Operator, kernel: Kernel) -> None:
         super().__init__(operator, kernel)
         self._writes, self._on_cpu = bool(self._info.written), compat.unwrapped(operator)
-        self._into, self._covers = compat.with_out(operator), True
+        self._into = compat.with_out(operator)
 
     def _follow(self, keys: object, args: Arguments, kwargs: Keywords) -> object:
         if thread.is_covered:
@@ -58,7 +58,7 @@ class SimpleFollower(Follower):
             return super()._follow(keys, args, kwargs)
         outputs = layouts[:count]
         before = {e: state_at(e.address, e.size) for e in outputs if e.has_gaps} if count else {}
-        result = self._launch_computed(keys, args, kwargs)
+        result = self._launch_computed(keys, args, kwargs, True)
         is_plain = count or _gather((result,), outputs) is not None
         is_small = state and is_plain and are_small(layouts + outputs)
         if is_small and self._compute_into(args, found, kwargs, outputs):

@@ -17,6 +17,7 @@ from .._core.allocator.runtime import with_collectives
 from .._core.channel import open_channel
 from .._core.errors import Undecidable, one_line
 from .._core.fields import BITSANDBYTES_OPTIMIZERS, QUANTIZED
+from .._core.garbage import rare_collections
 from .._core.protocol import Answer, Ask, Envelope, Imported, Inspected, engine_of, lost, step_of
 from .._core.recording import Recording
 from .._core.result import DEVICE, META, VIRTUAL
@@ -114,6 +115,7 @@ def _answer(request: Ask, sources: Sources) -> Answer:
     return Answer(recording, sources.collect(user_code=user_code, data=data), keyed, spent)
 
 
+@rare_collections()
 def _import_libraries(workload: Workload) -> None:
     loaded = len(sys.modules)
     load_compiled()

@@ -1,5 +1,6 @@
 """Running no body twice: sharing among cards, and the cache between runs."""
 
+import re
 import shutil
 
 import pytest
@@ -50,6 +51,64 @@ def test_by_memory():
 def test_by_kernel():
     q = torch.ones(1, 8, 2048, 64, device="cuda", dtype=torch.bfloat16)
     torch.nn.functional.scaled_dot_product_attention(q, q, q)
+"""
+ASKING = {
+    "asks.py": """
+import functools, pytest, torch
+
+STATE = {}
+
+@functools.cache
+def is_new():
+    return torch.cuda.get_device_capability() >= (8, 0)
+
+def needs_new(test):
+    return pytest.mark.skipif(not is_new(), reason="old card")(test)
+
+def needs_large(test):
+    STATE["memory"] = torch.cuda.get_device_properties(0).total_memory
+    return test
+""",
+    "test_marks.py": """
+import socket, subprocess, torch
+import asks
+
+subprocess.run(["nvidia-smi", "--query-gpu=count"], capture_output=True)
+socket.socket(type=socket.SOCK_DGRAM).connect(("127.0.0.1", 53))  # as a look-up starts
+
+def test_plain():
+    torch.empty(2**20, device="cuda")
+
+@asks.needs_new
+def test_first_mark(): pass
+
+@asks.needs_new
+def test_second_mark(): pass
+
+def test_remembered():
+    torch.empty(2**20 if asks.is_new() else 2**21, device="cuda")
+""",
+    "test_order.py": """
+import time, torch
+
+def test_asks():
+    torch.cuda.get_device_name()
+
+def test_slow():
+    time.sleep(4)
+
+def test_long_after(): pass
+""",
+}
+KEPT = """
+import torch
+import asks
+
+@asks.needs_large
+def test_marked(): pass
+
+def test_other():
+    torch.empty(asks.STATE["memory"] // 8, dtype=torch.uint8, device="cuda")
 """
 
 
@@ -124,3 +183,24 @@ def test_sharing_among_cards_changes_no_verdict_or_peak(tmp_path):
         alone |= peaks(plan_in(tmp_path, f"--fitcheck-target={card}", "--cache-clear"))
     assert together == alone
     assert len({together["test_it.py::test_by_kernel", card] for card in ("t4", "l4")}) == 2
+
+
+def test_a_fact_counts_only_for_the_tests_that_it_can_reach(tmp_path):
+    for name, text in ASKING.items():
+        (tmp_path / name).write_text(text)
+    plan = plan_in(tmp_path, "--fitcheck-target=t4,l4", "-v", "-n1")
+    found = {(test.partition("::test_")[2], card): v for (test, card), v in peaks(plan).items()}
+    for name in ("first_mark", "second_mark"):
+        assert [found[name, card][0] for card in ("t4", "l4")] == ["unsupported", "fits"]
+    assert found["remembered", "t4"][1] == 2 * found["remembered", "l4"][1]
+    ran = set(re.findall(r"test_(\w+) ran on l4", plan.text))
+    assert ran == {"first_mark", "second_mark", "remembered", "asks", "slow"}
+    again = plan_in(tmp_path, "--fitcheck-target=t4,l4", "test_marks.py", UNRELATED="1")
+    assert all(case["cached"] for case in again.report["cases"])
+
+
+def test_a_fact_that_a_decorator_keeps_counts_for_every_test(tmp_path):
+    (tmp_path / "asks.py").write_text(ASKING["asks.py"])
+    (tmp_path / "test_it.py").write_text(KEPT)
+    found = peaks(plan_in(tmp_path, "--fitcheck-target=t4,l4"))
+    assert found["test_it.py::test_other", "t4"][1] < found["test_it.py::test_other", "l4"][1]

@@ -84,6 +84,11 @@ def test_small_tensors_hold_what_the_cpu_computes(rows, operations):
     torch.testing.assert_close(found.cpu(), expected)
 
 
+def test_a_view_with_gaps_reaches_the_host_whole():
+    source = torch.arange(24.0).view(4, 6)
+    assert source.cuda()[:, 1:5:2].cpu().equal(source[:, 1:5:2])
+
+
 def test_a_small_model_gives_the_cpus_logits():
     from architectures import small_config
     from transformers import AutoModelForCausalLM

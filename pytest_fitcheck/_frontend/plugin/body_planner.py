@@ -72,10 +72,10 @@ class BodyPlanner:
         self._spent: dict[tuple[str, str], float] = collections.defaultdict(float)
         self._is_chosen = bool(children)
         most = children or max(min(host.cpu_cores() or 1, host.ram()[1] // _CHILD_BYTES), 1)
-        self._workers = [
-            BodyCases(settings, machine, child, BodyProber(child, bodies, lambda *_: self._tick()))
-            for child in (BodyChild(invocation) for _ in range(most))
-        ]
+        self._workers: list[BodyCases] = []
+        for child in (BodyChild(invocation) for _ in range(most)):
+            prober = BodyProber(child, bodies, lambda *_: self._tick(), targets)
+            self._workers.append(BodyCases(settings, machine, child, prober))
 
     def judge_all(self, progress: Progress) -> None:
         """Fill in every card's verdicts, and show the progress."""
