@@ -101,11 +101,11 @@ class BodyAnswers:
             refused_on_import=self._import_refusals.of(item),
             refused_on_any_import=self._import_refusals.of_all,
         )
-        findings = recording.findings
-        if findings and {"fit", "fit_hardware"} & {*getattr(item, "fixturenames", ())}:
-            findings = dataclasses.replace(findings, asked=(*findings.asked, "name"))
-        if findings:  # unlike what was asked for, these bear on no later test
-            findings = dataclasses.replace(
-                findings, used=(*findings.used, *self._reads.askers.facts_of(item))
-            )
+        if findings := recording.findings:
+            takes_card = {"fit", "fit_hardware"} & {*getattr(item, "fixturenames", ())}
+            used = (*findings.used, *self._reads.askers.facts_of(item))
+            # What a pass leaves on the card bears on the next only if they run in order.
+            asked = (*findings.asked, *(used if how.in_order else ()))
+            asked += ("name",) if takes_card else ()
+            findings = dataclasses.replace(findings, asked=asked, used=used)
         return dataclasses.replace(recording, engine=VIRTUAL, body=facts, findings=findings)

@@ -11,6 +11,7 @@ import functools
 import gc
 import inspect
 import linecache
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
@@ -56,10 +57,9 @@ class Askers:
             return False  # a function that is called for its effects may hand the answer on
         for memo in self._memos_of([each.f_code for each in functions]):
             self._follow(memo, fact)
-        is_in_tests = frame.f_code.co_name == "<module>" or "Test" in frame.f_code.co_name
         if isinstance(decorated, ast.ClassDef):
             self._by_class[decorated.name, file].add(fact)
-        elif decorated and decorated.name.startswith("test") and is_in_tests:
+        elif decorated and _is_only_a_test(decorated.name, frame.f_code):
             self._by_test[decorated.name].add(fact)
         else:
             self.by_module[file].add(fact)
@@ -77,9 +77,10 @@ class Askers:
         )
 
     def facts_of(self, item: pytest.Item) -> set[str]:
-        """Return those of the decorators of a test, of its classes, and of tests that it calls."""
+        """Return those of the decorators of a test, of its classes, and of what it names."""
         code = getattr(inspect.unwrap(getattr(item, "function", id)), "__code__", None)
-        names = {*_classes_of(item), *(code.co_names if code else ())}
+        names = {*_classes_of(item), *getattr(item, "fixturenames", ())}
+        names.update(code.co_names if code else ())
         by_name = [*self._by_test.items(), *((key[0], v) for key, v in self._by_class.items())]
         return set().union(*(v for name, v in by_name if name in item.name or name in names))
 
@@ -125,6 +126,15 @@ def _may_store(code: CodeType) -> bool:
     stores = (each for each in dis.get_instructions(code) if each.opname in _STORES)
     beyond = (each.opname != "STORE_DEREF" or each.argval in code.co_freevars for each in stores)
     return any(beyond) or any(name.startswith(_SETTERS) for name in code.co_names)
+
+
+def _is_only_a_test(name: str, owner: CodeType) -> bool:
+    """Return whether a function is named as tests are, and nothing else in its file names it."""
+    source = "".join(linecache.getlines(owner.co_filename))
+    is_in_tests = owner.co_name == "<module>" or "Test" in owner.co_name
+    return (
+        name.startswith("test") and is_in_tests and not re.search(rf"(?<!def )\b{name}\b", source)
+    )
 
 
 def _classes_of(item: pytest.Item) -> list[str]:

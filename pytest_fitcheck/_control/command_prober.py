@@ -92,7 +92,6 @@ def _recording(folder: Path, status: int, target: Target) -> Recording:
     return dataclasses.replace(
         ended,
         engine=VIRTUAL,
-        message=ended.message.replace("the test", "the command", 1),
         memory=memory,
         guessed_at=findings.assumed,
         findings=dataclasses.replace(findings, errors=()),

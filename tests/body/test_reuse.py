@@ -85,8 +85,18 @@ def test_first_mark(): pass
 @asks.needs_new
 def test_second_mark(): pass
 
+def test_by_fixture(test_size):
+    torch.empty(test_size, device="cuda")
+
 def test_remembered():
     torch.empty(2**20 if asks.is_new() else 2**21, device="cuda")
+""",
+    "conftest.py": """
+import pytest, torch
+
+@pytest.fixture(params=[torch.cuda.get_device_capability()[1] * 2**20], ids=["size"])
+def test_size(request):
+    return request.param
 """,
     "test_order.py": """
 import time, torch
@@ -193,8 +203,8 @@ def test_a_fact_counts_only_for_the_tests_that_it_can_reach(tmp_path):
     for name in ("first_mark", "second_mark"):
         assert [found[name, card][0] for card in ("t4", "l4")] == ["unsupported", "fits"]
     assert found["remembered", "t4"][1] == 2 * found["remembered", "l4"][1]
-    ran = set(re.findall(r"test_(\w+) ran on l4", plan.text))
-    assert ran == {"first_mark", "second_mark", "remembered", "asks", "slow"}
+    ran = set(re.findall(r"test_(\w+)(?:\[size\])? ran on l4", plan.text))
+    assert ran == {"first_mark", "second_mark", "remembered", "by_fixture", "asks", "slow"}
     again = plan_in(tmp_path, "--fitcheck-target=t4,l4", "test_marks.py", UNRELATED="1")
     assert all(case["cached"] for case in again.report["cases"])
 

@@ -61,9 +61,9 @@ def dead_variables(study: Study) -> Iterator[Change]:
             groups[tuple(sorted(roots))].add(allocation)
     for names, found in _large(study, groups):
         step = max((last[name] for name in names), key=_position)
-        kinds = {(study.maker[each].site, each.size) for each in found}  # in each round of a loop
-        alike = [a for a, made in study.maker.items() if (made.site, a.size) in kinds]
-        freed = {a: study.last_use(a).position for a in alike if a not in study.at_peak}
+        freed = {
+            a: study.last_use(a).position for a in study.alike(found) if a not in study.at_peak
+        }
         freed |= dict.fromkeys(found, step.position)
         text = (
             f"{_quoted(names)} is alive at the peak, and its values are not used after {{}}: "
@@ -74,8 +74,7 @@ def dead_variables(study: Study) -> Iterator[Change]:
 
 def needless_graphs(study: Study) -> Iterator[Change]:
     """Yield a change for each call whose graph no backward pass goes through."""
-    backward = {step for step in study.steps if step.site.is_backward}
-    for lines, found in _large(study, _graphs_beside(study, backward)):
+    for lines, found in _large(study, _graphs_beside(study, study.backward)):
         freed = {each: study.statement_end(each) for each in found}
         kept = sorted(found & study.at_peak, key=study.born.__getitem__)
         keepers = _keepers(study, kept[0]) & _keepers(study, kept[len(kept) // 2])
@@ -87,9 +86,8 @@ def needless_graphs(study: Study) -> Iterator[Change]:
 
 def unread_gradients(study: Study) -> Iterator[Change]:
     """Yield the change that freezes every parameter whose gradient nothing reads."""
-    backward = {step for step in study.steps if step.site.is_backward}
     idle = _idle_steps(study)
-    if not idle or not (useful := backward - idle):
+    if not idle or not (useful := study.backward - idle):
         return
     reached = {each for step in idle for each in step.inputs if each in study.maker}
     saved = {a for a in reached - study.owners.keys() if useful.isdisjoint(study.users[a])}
@@ -97,7 +95,7 @@ def unread_gradients(study: Study) -> Iterator[Change]:
         saved |= set() if reached.isdisjoint(found) else found
     removed = {a for step in idle for a in step.outputs if study.maker.get(a) in idle}
     saved -= removed
-    freed = {each: study.statement_end(each, backward) for each in saved}
+    freed = {each: study.statement_end(each, study.backward) for each in saved}
     gradients = sum(each.size for each in removed & study.at_peak)
     if sum(each.size for each in saved & study.at_peak) > gradients:
         location = _deepest_shared(study, saved & study.at_peak, ())
@@ -115,11 +113,8 @@ def growing_lists(study: Study) -> Iterator[Change]:
             groups[owner.name] |= {allocation} if owner.is_list and not owner.keeps_graph else set()
     for name, held in _large(study, groups):
         (site, count), *_ = Counter(study.maker[each].site for each in held).most_common()
-        kinds = {(study.maker[each].site, each.size) for each in held}
-        ends = {each for each in study.maker if (study.maker[each].site, each.size) in kinds}
-        found = sorted(
-            held | {a for a in ends if _is_gathered(study, a)}, key=study.born.__getitem__
-        )
+        joined = {each for each in study.alike(held) if study.last_use(each).name == "cat"}
+        found = sorted(held | joined, key=study.born.__getitem__)
         rounds = sorted(study.born[each] for each in found if study.maker[each].site == site)
         gathering = {
             step for each in found for step in study.users[each] if step.name in _GATHERING
@@ -219,10 +214,6 @@ def _idle_steps(study: Study) -> set[Step]:
         else:
             wanted.update(step.inputs)
     return idle
-
-
-def _is_gathered(study: Study, allocation: Allocation) -> bool:
-    return study.last_use(allocation).name == "cat"
 
 
 def _made_from(study: Study, steps: Collection[Step]) -> set[Allocation]:

@@ -86,12 +86,18 @@ class Study:
                 self.users[allocation].append(step)
             if number == owners[0]:
                 self.owners = {at[address]: o for address, o in owners[1].items() if address in at}
+        self.backward = {step for step in self.steps if step.site.is_backward}
         self._index = {step: number for number, step in enumerate(self.steps)}
 
     def last_use(self, allocation: Allocation, ignored: Collection[Step] = ()) -> Step:
         """Return the last step that uses an allocation, or else the one that made it."""
         users = (step for step in reversed(self.users[allocation]) if step not in ignored)
         return next(users, self.maker[allocation])
+
+    def alike(self, found: Collection[Allocation]) -> list[Allocation]:
+        """Return all that has the site and the size of one of these, as in a loop's rounds."""
+        kinds = {(self.maker[each].site, each.size) for each in found}
+        return [each for each, step in self.maker.items() if (step.site, each.size) in kinds]
 
     def statement_end(self, allocation: Allocation, ignored: Collection[Step] = ()) -> int:
         """Return when an allocation would be freed if no graph kept it.
