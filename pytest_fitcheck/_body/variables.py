@@ -30,8 +30,10 @@ def install() -> None:
             listing[0] = line
             note("e") if is_users else None
         elif line != listing[0] and isinstance(name[0], str | bytes):
-            note(f"{'V' if is_users else 'v'}{os.fsdecode(name[0])}")
-            noted.update([name] if is_users or not VOLATILE.fullmatch(os.fsdecode(name[0])) else [])
+            text = os.fsdecode(name[0])
+            if is_users or not VOLATILE.fullmatch(text):
+                note(f"{'V' if is_users else 'v'}{text}")
+                noted.add(name)
         return method(environ, *name)
 
     for target in ("os:_Environ.__getitem__", "os:_Environ.__iter__"):

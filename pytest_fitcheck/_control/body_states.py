@@ -129,10 +129,13 @@ def _listing(path: str, counts: Callable[[str], bool]) -> str:
 def fact_of(name: str, target: Target) -> str:
     """Return the state of one of the facts that ``_virtual/card_reads.py`` names."""
     device, chip = target.device, chip_of(target.device)
+    capability = device.compute_capability or (0, 0)
     facts = {
         "count": visible_count(target),
-        "capability": device.compute_capability,
-        "chip": (device.compute_capability, chip.multiprocessors),
+        "era": (7, 0) <= capability <= (12, 1) or capability,  # all that torch's attention knows
+        "family": 8 if capability[0] == 8 else capability,
+        "capability": capability,
+        "chip": (capability, chip.multiprocessors),
         "workspace": runtime_for(device, {}).workspace_bytes,
         "context": device.context_bytes,
         "memory": (target.capacity_bytes, device.context_bytes),

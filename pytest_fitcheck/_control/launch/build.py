@@ -62,7 +62,8 @@ def _build(toolchain: Toolchain, versions: list[str], draft: Path) -> None:
     compile_c(toolchain.compiler, draft, "-c", "stubs.c")
     linking = ["-shared", f"-Wl,-soname,{LIBRARY},-Bsymbolic", "-pthread", "-ldl", "-o", LIBRARY]
     sources = map(str, sorted(_NATIVE.glob("*.c")))
-    compile_c(toolchain.compiler, draft, "-O2", *versions, *includes, *sources, "stubs.o", *linking)
+    options = ["-O2", "-fexceptions", *versions, *includes]  # torch's exceptions pass facts.c
+    compile_c(toolchain.compiler, draft, *options, *sources, "stubs.o", *linking)
     for name in ("stubs.c", "stubs.o"):
         (draft / name).unlink()
     (draft / "libcuda.so").symlink_to(LIBRARY)  # for linking Triton's launcher
