@@ -22,6 +22,7 @@ from .._frontend.plugin.settings import Settings
 from .._frontend.plugin.state import DECISION, MACHINE
 from .collecting import ImportRefusals
 from .dry_run import BodyDryRun
+from .kept_values import KeptValues
 from .reads import Reads
 from .runner import BodyRunner
 
@@ -47,6 +48,7 @@ class BodyAnswers:
         card, count = dry_run.device, dry_run.count
         self._cards = [dataclasses.replace(card, index=index) for index in range(count)]
         self._tests_run: set[str] = set()
+        self._kept, self._has_asked = KeptValues(), False
 
     def answer(self, ask: protocol.Ask) -> protocol.Answer:
         """Record a pass through a test's body, or have a worker answer for its mark's step."""
@@ -106,6 +108,9 @@ class BodyAnswers:
             used = (*findings.used, *self._reads.askers.facts_of(item))
             # What a pass leaves on the card bears on the next only if they run in order.
             asked = (*findings.asked, *(used if how.in_order else ()))
-            asked += ("name",) if takes_card else ()
+            asked += (*self._reads.askers.recalled(), *(["name"] if takes_card else ()))
             findings = dataclasses.replace(findings, asked=asked, used=used)
+            self._has_asked |= bool(asked)
+        if self._has_asked and self._kept.may_be_read_after(item):
+            facts = dataclasses.replace(facts, may_have_left_values=True)
         return dataclasses.replace(recording, engine=VIRTUAL, body=facts, findings=findings)

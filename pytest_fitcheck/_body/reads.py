@@ -120,7 +120,7 @@ class Reads:
         found |= {f"{FILE}{path}" for path in new}
         if has_imported or any(f"{kinds.TOP}{path}" not in self._given for path in new):
             found |= self._modules.reached_from(self._starts)
-        found |= _of_card([*(findings.asked if findings else ()), *self.askers.recalled()])
+        found |= _of_card(findings.asked if findings else ())
         found -= {*self._given, _OPTIONS}
         self._given |= found
         return self._with_states(found)

@@ -17,8 +17,8 @@ from .._core.workload import Workload, changes
 from .body_cache import BodyCache
 from .cache import Cache
 from .launch.body_child import BodyChild
-from .lost_sharing import LostSharing
 from .prober import Prober, Progress, plain_device
+from .renewal import Renewal
 
 
 class NotStored(Exception):
@@ -43,8 +43,7 @@ class BodyProber(Prober):
         """Why its first pass that ran was not in the cache."""
         self._child, self._bodies = child, cache
         self._nodeid, self._marked, self._reuses = "", Workload(), True
-        self._targets = list(targets)
-        self._lost: LostSharing | None = None
+        self._renewal = Renewal(targets)
         self._collections: dict[str, Collected] = {}
         self._shared, self._link = "", ""
         """The dependencies of the child as it had collected, and of its process for tests."""
@@ -116,9 +115,9 @@ class BodyProber(Prober):
             found = whole if isinstance(whole, Recording) else found
         if isinstance(found, Recording):
             return found
-        self.why_run = self.why_run or found
-        if self._lost and self._lost.outweighs_a_start() and self._child.collected.can_fork:
+        if not self.why_run and self._child.collected.can_fork and self._renewal.take():
             self._child.end_tests()
+        self.why_run = self.why_run or found
         return self._record(key, question, target)
 
     def _key(self, request: Request, target: Target, *more: str) -> str:
@@ -145,16 +144,15 @@ class BodyProber(Prober):
             self._child.make_way_for(question, target)
             self._collect(target, tick)
             if self._child.begin(target, tick):
-                later = self._targets[[*self._targets, target].index(target) + 1 :]
-                self._link, self._lost = self._shared, LostSharing(target, later)
+                self._link = self._shared
+                self._renewal.process_starts()
             asked_at = time.monotonic()
             answer = self._child.ask(question, tick)
         except Undecidable as error:
             return Answer(protocol.lost(question, str(error)))
         finally:
             self._progress(None, 0)
-        if self._lost and answer.recording.findings:
-            self._lost.add(answer.recording.findings, time.monotonic() - asked_at)
+        self._renewal.pass_ends(target, answer.recording, time.monotonic() - asked_at)
         self._link = self._bodies.link(self._link, answer.dependencies, target)
         return answer
 

@@ -84,6 +84,8 @@ class BodyFacts:
     follows_refusal: bool = False
     missed_leftovers: bool = False
     """It looked for a file that an earlier pass had made, and that has been dropped."""
+    may_have_left_values: bool = False
+    """For later tests to read. This is checked only once a test has asked about the card."""
     needs_untouched_process: bool = False
     """It ended in an error that says so, such as CUDA's in a forked child."""
 

@@ -99,17 +99,34 @@ def test_size(request):
     return request.param
 """,
     "test_order.py": """
-import time, torch
+import torch
 
 def test_asks():
     torch.cuda.get_device_name()
 
-def test_slow():
-    time.sleep(4)
-
-def test_long_after(): pass
+def test_after(): pass
 """,
 }
+HANDED_ON = {
+    "global": "KEPT = {'size': 1}\ndef kept(): return KEPT",
+    "attribute": "class Kept:\n    sizes = {'size': 1}\ndef kept(): return Kept.sizes",
+    "fixture": "def kept(): return {'size': 1}",
+}
+HANDING_ON = """
+import pytest, torch
+
+{}
+
+@pytest.fixture(scope="{}")
+def sizes():
+    return kept()
+
+def test_first(sizes):
+    sizes["size"] = torch.cuda.get_device_capability()[1]
+
+def test_second(sizes):
+    torch.empty(sizes["size"] * 2**20, dtype=torch.uint8, device="cuda")
+"""
 KEPT = """
 import torch
 import asks
@@ -204,7 +221,7 @@ def test_a_fact_counts_only_for_the_tests_that_it_can_reach(tmp_path):
         assert [found[name, card][0] for card in ("t4", "l4")] == ["unsupported", "fits"]
     assert found["remembered", "t4"][1] == 2 * found["remembered", "l4"][1]
     ran = set(re.findall(r"test_(\w+)(?:\[size\])? ran on l4", plan.text))
-    assert ran == {"first_mark", "second_mark", "remembered", "by_fixture", "asks", "slow"}
+    assert ran == {"first_mark", "second_mark", "remembered", "by_fixture", "asks"}
     again = plan_in(tmp_path, "--fitcheck-target=t4,l4", "test_marks.py", UNRELATED="1")
     assert all(case["cached"] for case in again.report["cases"])
 
@@ -214,3 +231,13 @@ def test_a_fact_that_a_decorator_keeps_counts_for_every_test(tmp_path):
     (tmp_path / "test_it.py").write_text(KEPT)
     found = peaks(plan_in(tmp_path, "--fitcheck-target=t4,l4"))
     assert found["test_it.py::test_other", "t4"][1] < found["test_it.py::test_other", "l4"][1]
+
+
+def test_a_fact_that_a_test_hands_on_reaches_the_next(tmp_path):
+    for name, code in HANDED_ON.items():
+        scope = "module" if name == "fixture" else "function"
+        (tmp_path / f"test_{name}.py").write_text(HANDING_ON.format(code, scope))
+    found = peaks(plan_in(tmp_path, "--fitcheck-target=t4,l4"))
+    for name in HANDED_ON:
+        sizes = [found[f"test_{name}.py::test_second", card][1] for card in ("t4", "l4")]
+        assert sizes == [5 * 2**20, 9 * 2**20]
