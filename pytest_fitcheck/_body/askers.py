@@ -144,11 +144,19 @@ def _classes_of(item: pytest.Item) -> list[str]:
 
 def _decorated_at(file: str, line: int) -> _Definition | None:
     """Return the definition that has a decorator at a line."""
-    decorated = ((each.decorator_list[0].lineno, each) for each in _decorated_in(file))
-    return next((each for first, each in decorated if first <= line <= each.lineno), None)
+    for each in _decorated_in(file):
+        last = each.lineno - isinstance(each, ast.ClassDef)  # a class's body may start on its line
+        if each.decorator_list[0].lineno <= line <= last:
+            return each
+    return None
 
 
 @functools.lru_cache(maxsize=4)
 def _decorated_in(file: str) -> list[_Definition]:
     tree = ast.parse("".join(linecache.getlines(file) if file.endswith(".py") else ()))
-    return [e for e in statements_in(tree) if isinstance(e, _Definition) and e.decorator_list]
+    found = (e for e in statements_in(tree) if isinstance(e, _Definition) and e.decorator_list)
+    return [each for each in found if not any(map(_binds_a_name, each.decorator_list))]
+
+
+def _binds_a_name(decorator: ast.expr) -> bool:
+    return any(isinstance(node, ast.NamedExpr) for node in ast.walk(decorator))

@@ -117,6 +117,9 @@ class _ChildHooks:
         with unlogged():
             self._settings = read_settings(session.config)
         session.config.pluginmanager.register(self._refusals)
+        self._splitter = session.config.pluginmanager.get_plugin("pytestsplitplugin")
+        if self._splitter:  # cards may collect other tests, so only the parent can split them
+            session.config.pluginmanager.unregister(self._splitter)
         for selecting in filter(None, (self._settings.lane, self._settings.shard)):
             session.config.pluginmanager.register(selecting)
 
@@ -143,6 +146,9 @@ class _ChildHooks:
             config.pluginmanager.unregister(name=name)
         marks = {item.nodeid: describe_marks(item) for item in session.items}
         locations = {item.nodeid: item.location for item in session.items}
+        group = list(session.items)
+        if self._splitter:
+            self._splitter.pytest_collection_modifyitems(config, group)
         reads = Reads(scratch_folder(), self._modules, self._askers)
         reads.end_collection(session, read_findings(scratch_folder()))
         scope = [settings_of(config, self._environ), *self._modules.with_effects()]
@@ -153,6 +159,7 @@ class _ChildHooks:
         collected = protocol.Collected(
             locations=locations,
             marks=marks,
+            in_other_groups=sorted(locations.keys() - {item.nodeid for item in group}),
             problems=self._problems,
             dependencies=dict(reads.of_collection),
             shared=dict(reads.shared),

@@ -24,7 +24,7 @@ from .body_states import NEVER, States
 from .cache import Cache, digest
 
 _MAX_VERSIONS = 12  # of one entry: for other cards, and for other branches
-_NEW = "it is new"
+_NEW = "it is new, or so is an option, a setting or an installed release"
 _Value = TypeVar("_Value")
 
 
@@ -179,7 +179,7 @@ def _words(name: str, state: str | None) -> str:
         return f"it cannot be kept, since {rest}"
     subject = {
         kinds.VARIABLE: f"the variable {rest}",
-        kinds.ENVIRONMENT: "the environment, which a program that it starts may read,",
+        kinds.ENVIRONMENT: "the environment, which is listed or handed to a program,",
         kinds.HUB: " ".join(rest.split(" ")[2:]),
     }.get(kind + colon, rest)
     return f"{subject} {'has no version' if state == NEVER else 'has changed'}"

@@ -207,6 +207,8 @@ class Collected(msgspec.Struct, tag=True, frozen=True):
     locations: dict[str, tuple[str, int | None, str]] = {}
     """The node id and the location of each selected test, in order."""
     marks: dict[str, Marks] = {}
+    in_other_groups: list[str] = []
+    """The tests that pytest-split would deselect on this card."""
     problems: list[Problem] = []
     dependencies: dict[str, str | None] = {}
     """All that collecting has read. The parent fills in the states that are ``None``."""

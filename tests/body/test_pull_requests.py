@@ -159,6 +159,27 @@ def test_lanes_hold_and_shards_make_the_same_plan(tmp_path):
     assert json.loads((tmp_path / "all.json").read_text())["lanes"] == whole
 
 
+def test_each_test_is_in_one_group_of_pytest_split_though_cards_collect_others(tmp_path):
+    source = "import torch\ndef test_a(): pass\ndef test_b(): pass\n"
+    source += "if torch.cuda.get_device_capability() >= (8, 0):\n    def test_c(): pass\n"
+    (tmp_path / "test_it.py").write_text(source)
+    for group in "12":
+        plan_in(tmp_path, "--fitcheck-target=t4,l4", "--splits=2", f"--group={group}")
+        (tmp_path / "plan.json").rename(tmp_path / f"{group}.json")
+    assert command(tmp_path, "merge", "1.json,2.json", "--json=all.json").returncode == 0
+    whole = json.loads((tmp_path / "all.json").read_text())
+    verdicts = [(case["nodeid"][-1], case["verdict"]) for case in whole["cases"]]
+    assert verdicts == [
+        *[("a", "fits")] * 2,
+        *[("b", "fits")] * 2,
+        ("c", "unsupported"),
+        ("c", "fits"),
+    ]
+    (tmp_path / "2.json").write_text(json.dumps(whole | {"cards": ["h100"]}))
+    refused = command(tmp_path, "merge", "1.json", "2.json", "--json=all.json")
+    assert (refused.returncode, "different targets" in refused.stderr) == (2, True)
+
+
 def test_the_gate_plans_the_merge_base_once_and_leaves_the_checkout_alone(tmp_path):
     def git(*arguments):
         who = ["-c", "user.name=a", "-c", "user.email=a@example.com"]

@@ -98,6 +98,15 @@ import pytest, torch
 def test_size(request):
     return request.param
 """,
+    "test_named.py": """
+import pytest, torch
+
+@pytest.mark.skipif((MINOR := torch.cuda.get_device_capability()[1]) < 0, reason="")
+def test_names(): pass
+
+def test_by_name():
+    torch.empty(MINOR * 2**20, device="cuda")
+""",
     "test_order.py": """
 import torch
 
@@ -220,8 +229,8 @@ def test_a_fact_counts_only_for_the_tests_that_it_can_reach(tmp_path):
     for name in ("first_mark", "second_mark"):
         assert [found[name, card][0] for card in ("t4", "l4")] == ["unsupported", "fits"]
     assert found["remembered", "t4"][1] == 2 * found["remembered", "l4"][1]
-    ran = set(re.findall(r"test_(\w+)(?:\[size\])? ran on l4", plan.text))
-    assert ran == {"first_mark", "second_mark", "remembered", "by_fixture", "asks"}
+    ran = set(re.findall(r"::test_(\S+) ran on l4", plan.text))
+    assert ran == {name for name, _ in found} - {"plain", "after"}
     again = plan_in(tmp_path, "--fitcheck-target=t4,l4", "test_marks.py", UNRELATED="1")
     assert all(case["cached"] for case in again.report["cases"])
 

@@ -70,6 +70,7 @@ class BodyPlanner:
         stored = self._cache.get(_DURATIONS)
         self._durations = msgspec.convert(stored[0], dict[str, float]) if stored else {}
         self._spent: dict[tuple[str, str], float] = collections.defaultdict(float)
+        self._is_in_group: dict[str, bool] = {}
         self._is_chosen = bool(children)
         most = children or max(min(host.cpu_cores() or 1, host.ram()[1] // _CHILD_BYTES), 1)
         self._workers: list[BodyCases] = []
@@ -162,9 +163,17 @@ class BodyPlanner:
                 self._stopping.set()
                 raise pytest.UsageError(f"--fitcheck-body: {where}: {error}") from None
         with card.lock:
-            card.collected = card.collected or collected
+            card.collected = card.collected or self._in_this_group(collected)
             card.queue = card.queue or BodyQueue(card.collected.locations, self._durations)
             return card.collected, card.queue
+
+    def _in_this_group(self, collected: Collected) -> Collected:
+        """Leave out pytest-split's other groups. The first card that has a test decides for it."""
+        others = set(collected.in_other_groups)
+        for nodeid in collected.locations:
+            self._is_in_group.setdefault(nodeid, nodeid not in others)
+        kept = {k: v for k, v in collected.locations.items() if self._is_in_group[k]}
+        return msgspec.structs.replace(collected, locations=kept)
 
     def _finish(self) -> None:
         """With one child, judge again the tests that other children or earlier tests bear on."""

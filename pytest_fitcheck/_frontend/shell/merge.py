@@ -16,7 +16,7 @@ from ..report.data import matrix_of
 def main(arguments: list[str]) -> int:
     """Return 0. A usage error exits with 2."""
     parser = argparse.ArgumentParser(prog="python -m pytest_fitcheck merge", description=__doc__)
-    parser.add_argument("reports", nargs="+", type=Path, metavar="SHARD.json")
+    parser.add_argument("reports", nargs="+", metavar="SHARD.json")
     parser.add_argument("--json", type=Path, metavar="PATH", help="write the whole plan's report")
     parser.add_argument("--matrix", type=Path, metavar="PATH", help="write its lanes as a matrix")
     parser.add_argument("--lock", type=Path, metavar="PATH", help="add its peaks to this lock file")
@@ -24,14 +24,17 @@ def main(arguments: list[str]) -> int:
     if not (options.json or options.matrix or options.lock):
         parser.error("name a file to write, with --json, --matrix or --lock")
     try:
-        plan = read_plans(options.reports)
+        paths = [Path(name) for given in options.reports for name in given.split(",")]
+        plan = read_plans(paths)
+        if len({frozenset(read_plans([path]).cards) for path in paths} - {frozenset()}) > 1:
+            raise InvalidInput("the reports are for different targets, so not shards of one plan")
         if options.lock:
             old = lockfile.read_peaks(options.lock, mends_conflicts=True)
             write_atomically(options.lock, lockfile.merged_text(old, plan.peaks))
         if options.matrix:
             write_atomically(options.matrix, matrix_of(plan.lanes))
         if options.json:
-            shards = [json.loads(path.read_bytes()) for path in options.reports]
+            shards = [json.loads(path.read_bytes()) for path in paths]
             whole = shards[0] | {name: getattr(plan, name) for name in _JOINED}
             whole |= {
                 name: [e for each in shards for e in each[name]] for name in ("cases", "failures")
