@@ -125,10 +125,9 @@ class _HostKernel:
         self._positions = [i for i, each in enumerate(arguments) if str(each.type) == "Tensor"]
 
     def run(self, keys: object, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        name = self._info.name
-        launch = functools.partial(self._launch, keys, kwargs)
         if runtime.thread.following:
-            return launch(args)
+            return self._launch(keys, kwargs, args)
+        name, launch = self._info.name, functools.partial(self._launch, keys, kwargs)
         if name in _ALLOCATORS:
             return self._allocate(launch, args, kwargs)
         if name in _FILLERS:
@@ -150,8 +149,9 @@ class _HostKernel:
         return None if self._info.returns_nothing else result
 
     def _launch(self, keys: object, kwargs: Mapping[str, object], args: Sequence[object]) -> object:
-        with compat.one_thread():  # this holds the GIL, which another thread's operator would need
-            return self._kernel(keys, *with_tensors(args, self._positions), **kwargs)
+        # This holds the GIL, which another thread's operator would need.
+        args = with_tensors(args, self._positions)
+        return compat.in_one_thread(self._kernel, keys, *args, **kwargs)
 
     def _allocate(
         self, launch: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]

@@ -141,15 +141,16 @@ class Prober:
         self, question: Question, conditions: Conditions, tick: Callable[[], None] = lambda: None
     ) -> Answer:
         """Return the answer of the worker that takes such a question, with no look at the cache."""
+        worker = self._worker_for(question)
+        imports = protocol.ImportLibraries(protocol.step_of(question).workload)
+        # Cards share a trace within one test only, since a test may change what it read.
+        scope = f"{self._session} {state_of(CURRENT_TEST)}"
         try:
-            worker = self._worker_for(question)
-            imports = protocol.ImportLibraries(protocol.step_of(question).workload)
-            worker.ask(imports, protocol.Imported, timeout=_START_SECONDS, tick=tick)
-            ram = free_ram_for_child()
-            # Cards share a trace within one test only, since a test may change what it read.
-            scope = f"{self._session} {state_of(CURRENT_TEST)}"
-            message = protocol.Ask(question, conditions, ram, scope)
-            return worker.ask(message, Answer, timeout=self._timeout, ram_limit=ram, tick=tick)
+            with worker.turn:
+                worker.ask(imports, protocol.Imported, timeout=_START_SECONDS, tick=tick)
+                ram = free_ram_for_child()
+                message = protocol.Ask(question, conditions, ram, scope)
+                return worker.ask(message, Answer, timeout=self._timeout, ram_limit=ram, tick=tick)
         except Undecidable as error:
             return Answer(protocol.lost(question, str(error)))
 

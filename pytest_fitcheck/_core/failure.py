@@ -30,7 +30,7 @@ CURES: dict[str, tuple[str, str]] = {
     Cause.GAP: ("the virtual GPU differs from a card", "only a card can tell"),
     Cause.VALUES: ("it hangs on values that are not real", "use smaller tensors, or a card"),
     Cause.ORDER: ("it fails only in some runs", "seed it, and make it independent of other tests"),
-    Cause.PROCESS: ("a process failed without a Python error", "rerun it to see its output"),
+    Cause.PROCESS: ("a process of the test failed", "rerun it to see its output"),
     Cause.TIMEOUT: ("it took too long", "raise --fitcheck-timeout, or the test's own limit"),
     Cause.CRASH: ("it crashed or ran out of RAM", "rerun it to see its output"),
 }

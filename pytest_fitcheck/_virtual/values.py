@@ -72,6 +72,8 @@ def with_gaps(state: int, before: int) -> int:
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
     """Return a CPU tensor over the same bytes."""
+    if layout := layout_of(tensor):
+        return layout.host.detach()
     return compat.host_view(tensor, span(tensor)) if tensor.is_cuda else tensor
 
 
@@ -90,7 +92,8 @@ class Layout:
     @functools.cached_property
     def host(self) -> torch.Tensor:
         """A CPU tensor over the same bytes, whose own shape must not be changed."""
-        return compat.host_tensor(self.address, self.size, self.dtype, self.shape, self._stride)
+        with torch.inference_mode(False):  # it is written outside that mode too
+            return compat.host_tensor(self.address, self.size, self.dtype, self.shape, self._stride)
 
 
 _layouts: dict[tuple[object, ...], Layout] = {}

@@ -8,17 +8,21 @@ from pytest_fitcheck._core.units import GIB
 pytestmark = virtual_gpu
 
 RANK = """
-import os, sys, time
+import os, signal, sys, time
 import torch, torch.distributed as dist
 
 def main(rank, what, store=None):
     torch.cuda.set_device(rank)
+    if what == "fail noticed":
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     dist.init_process_group("nccl", init_method=store, rank=rank, world_size=2)
     total = torch.tensor([rank + 1.0], device="cuda")
     dist.all_reduce(total)
     assert total.item() == 3
-    if rank == 1 and what == "fail":
-        {}["missing"]
+    if rank == 1 and what.startswith("fail"):
+        total + torch.ones(2) if what == "fail on devices" else {}["missing"]
+    if what == "fail unnoticed":
+        time.sleep(1000)
     if rank == 1 and what == "hang":
         time.sleep(1000)
     if rank == 1 and what.isdigit():
@@ -53,21 +57,39 @@ def plan(run, pytester):
 
 
 def test_the_fullest_card_decides_and_a_failure_is_named(plan):
-    fits, too_big, failed, spawned = plan("""
+    fits, too_big, failed = plan("""
 def test_fits(tmp_path): spawn("5", tmp_path)
 def test_too_big(): assert torchrun("20").returncode == 0
 def test_failed(): torchrun("fail").check_returncode()
-def test_spawned(tmp_path): spawn("fail", tmp_path)
 """).cases
     assert fits["verdict"] == "fits", fits["reason"]
     assert 5 * GIB < fits["peak_reserved_bytes"] < 5.1 * GIB
     assert fits["required_bytes"] > 6 * GIB  # with NCCL's buffers
     assert too_big["verdict"] == "too_big", too_big["reason"]
     assert too_big["required_bytes"] > 20 * GIB
-    assert "rank 1 ran out of memory, at rank.py:15" in too_big["reason"]
-    for case in (failed, spawned):
-        assert case["verdict"] == "unknown"
-        assert "rank 1 raised KeyError: 'missing', at rank.py:11" in case["reason"]
+    assert "rank 1 ran out of memory, at rank.py:19" in too_big["reason"]
+    assert failed["verdict"] == "unknown"
+    assert "rank 1 raised KeyError: 'missing', at rank.py:13" in failed["reason"]
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ('spawn("fail noticed", tmp_path)', "KeyError: 'missing'"),
+        pytest.param(
+            'spawn("fail unnoticed", tmp_path)', "KeyError: 'missing'", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            'torchrun("fail on devices").check_returncode()',
+            "RuntimeError: Expected all tensors to be on the same device",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_the_error_of_a_rank_fails_whether_or_not_another_waits_for_it(plan, body, words):
+    case = plan(f"def test_it(tmp_path): {body}").case
+    assert case["verdict"] == "fails", case["reason"]
+    assert f"rank 1 raised {words}" in case["reason"]
 
 
 def test_a_rank_that_hangs_is_named(plan):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 
 from ..._core.failure import CURES, Cause
 from ..._core.findings import Findings, Refusal, listed
@@ -45,12 +46,14 @@ def why_no_failure(run: Recording) -> Cause | None:
     if refusals_that_count(run):
         return Cause.SANDBOX
     kinds = [each.partition(" ")[0] for each in findings.errors]
+    if kinds[:1] == ["devices"]:  # a launcher such as torchrun then raises an error of its own
+        kinds = [kind for kind in kinds if kind != Cause.PROCESS]
     if lacked := [Cause(kind) for kind in kinds if kind in CURES]:
         return lacked[0]
     is_explained = run.cause is Cause.PROCESS and kinds
     if run.cause and not is_explained:
         return run.cause
-    if findings.lacking or findings.stuck or body.allocator_refusals or findings.full:
+    if findings.lacking or _is_stuck(findings) or body.allocator_refusals or findings.full:
         return Cause.GAP
     on_devices = body.raised_on_devices or kinds[:1] == ["devices"]
     if not run.failure or (body.raised_after_uncertain and not on_devices):
@@ -58,6 +61,16 @@ def why_no_failure(run: Recording) -> Cause | None:
     if findings.unavailable and not on_devices:
         return Cause.DOWNLOAD
     return Cause.PROCESS if body.failed_process and not (kinds or on_devices) else None
+
+
+def _is_stuck(findings: Findings) -> bool:
+    """Return whether a rank waited in vain, and not just for one that an error had ended.
+
+    A launcher ends the other ranks too, so it is chance whether they notice that first.
+    """
+    failed = {each.split()[1] for each in findings.failed}
+    waits = (re.search(r"for rank (\d+) .* has ended", each) for each in findings.stuck)
+    return not all(wait and wait[1] in failed for wait in waits)
 
 
 def refusals_that_count(run: Recording) -> tuple[Refusal, ...]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import threading
+
 from ..._core.device import Device
 from .worker import Worker
 
 # torch reads a card's properties once, so each kind of card takes a process, of about 1 GiB.
-_MAX_KEPT = 3
+MAX_KEPT = 3
 
 
 class VirtualWorkers:
@@ -14,13 +17,17 @@ class VirtualWorkers:
 
     def __init__(self) -> None:
         self._workers: dict[tuple[Device, int], Worker] = {}
+        self._lock = threading.Lock()
 
     def on(self, card: Device, count: int) -> Worker:
         """Return the worker that has ``count`` such cards to itself."""
-        visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count)))}
-        worker = self._workers.pop((card, count), None) or Worker(visible, card, count)
-        self._keep(_MAX_KEPT - 1)
-        self._workers[card, count] = worker
+        environ = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count)))}
+        # Only small tensors are computed, and OpenMP's threads wait long for a core that is in use.
+        environ["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
+        with self._lock:
+            worker = self._workers.pop((card, count), None) or Worker(environ, card, count)
+            self._keep(MAX_KEPT - 1)
+            self._workers[card, count] = worker
         return worker
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -38,6 +39,8 @@ class Worker:
         self._card, self._count = card, count
         self._environ = dict(environ or {})
         self._running: _Process | None = None
+        self.turn = threading.Lock()
+        """Held by the thread whose messages it is answering."""
 
     def ask(
         self,

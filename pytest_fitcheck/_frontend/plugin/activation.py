@@ -26,6 +26,7 @@ from .marked_bodies import MarkedBodies
 from .progress import ProgressLine
 from .settings import Settings, read_settings
 from .state import MACHINE
+from .threads import Threads
 
 
 def activate(config: pytest.Config) -> None:
@@ -38,7 +39,8 @@ def activate(config: pytest.Config) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
         threads = max((os.cpu_count() or 1) // xdist_worker["workercount"], 1)
         options = dataclasses.replace(options, host_folder=folder, threads=threads)
-    prober = make_prober(options, progress=progress)
+    side_by_side = Threads(progress)
+    prober = make_prober(options, progress=side_by_side.show)
     config.add_cleanup(prober.close)
     machine = config.stash[MACHINE] = make_machine(options, prober)
     if xdist_worker:
@@ -65,14 +67,15 @@ def activate(config: pytest.Config) -> None:
         from .hooks.scheduling import SchedulingHooks
 
         hooks.append(SchedulingHooks(settings, machine, queue, meter))
-    fit_check = FitCheckHooks(settings, checker, MarkedBodies(config, settings, checker, progress))
+    bodies = MarkedBodies(config, settings, checker, progress)
+    fit_check = FitCheckHooks(settings, checker, bodies, side_by_side)
     hooks.append(fit_check)
     if settings.body and not config.option.collectonly:
         from .body_planner import BodyPlanner
         from .hooks.body_plan import BodyPlanHooks
 
-        planner = BodyPlanner(config, settings, machine, switch_off_xdist(config))
-        hooks.append(BodyPlanHooks(planner, machine, progress))
+        planner = BodyPlanner(config, settings, machine, side_by_side, switch_off_xdist(config))
+        hooks.append(BodyPlanHooks(planner, machine))
     elif settings.plan:
         hooks.append(BeforeSkipMarksHooks(fit_check))
     hooks.append(FailureCleanupHooks(queue.holders if queue else list))

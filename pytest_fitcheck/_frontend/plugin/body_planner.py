@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
+import functools
 import re
 import threading
 import time
-from concurrent import futures
 from dataclasses import dataclass, field
 
 import msgspec
@@ -17,7 +16,6 @@ import pytest
 from ..._control.body_prober import BodyProber
 from ..._control.cache import Cache
 from ..._control.launch.body_child import BodyChild
-from ..._control.prober import Progress
 from ..._control.scheduling.body_queue import BodyQueue
 from ..._core.decision import Verdict
 from ..._core.device import Target
@@ -30,8 +28,8 @@ from ..._core.units import GIB
 from .body_cases import BodyCases, Judged
 from .marked_bodies import body_cache_of, invocation_of
 from .settings import Settings
+from .threads import POLL_SECONDS, Threads
 
-_POLL_SECONDS = 0.1
 _FORK_SECONDS = 1.0  # with what a file's first test imports and starts
 _LEAST_SECONDS, _LEAST_SAMPLE = 0.05, 10  # for a guess at how long tests take
 _CHILD_BYTES = 3 * GIB  # the libraries, and the host tensors that a test may keep
@@ -55,7 +53,12 @@ class BodyPlanner:
     """``children`` is the most dry runs that may go on at once, or 0 for as many as can."""
 
     def __init__(
-        self, config: pytest.Config, settings: Settings, machine: Machine, children: int
+        self,
+        config: pytest.Config,
+        settings: Settings,
+        machine: Machine,
+        threads: Threads,
+        children: int,
     ) -> None:
         targets = [machine.named_target(name) for name in settings.targets if name != "cpu"]
         self._cards = [CardPlan(target) for target in targets]
@@ -63,7 +66,7 @@ class BodyPlanner:
         self._no_card = [CardPlan(no_card)] if "cpu" in settings.targets else []
         by_label = {card.target.label: card for card in (*self._cards, *self._no_card)}
         self.cards = [by_label[machine.named_target(name).label] for name in settings.targets]
-        self._stopping, self._status = threading.Event(), ""
+        self._threads = threads
         invocation = invocation_of(config, settings)
         bodies = body_cache_of(config, settings, invocation)
         self._cache = Cache(settings.checker.cache_folder)
@@ -75,34 +78,19 @@ class BodyPlanner:
         most = children or max(min(host.cpu_cores() or 1, host.ram()[1] // _CHILD_BYTES), 1)
         self._workers: list[BodyCases] = []
         for child in (BodyChild(invocation) for _ in range(most)):
-            prober = BodyProber(child, bodies, lambda *_: self._tick(), targets)
+            prober = BodyProber(child, bodies, lambda *_: self._threads.tick(), targets)
             self._workers.append(BodyCases(settings, machine, child, prober))
 
-    def judge_all(self, progress: Progress) -> None:
-        """Fill in every card's verdicts, and show the progress."""
-        started = time.monotonic()
-
-        def wait_for(pending: set[futures.Future[None]]) -> None:
-            while pending:
-                done, pending = futures.wait(pending, _POLL_SECONDS)
-                for future in done:
-                    with contextlib.suppress(futures.CancelledError):  # another one has the cause
-                        future.result()
-                progress(self._status, time.monotonic() - started)
-
+    def judge_all(self) -> None:
+        """Fill in every card's verdicts."""
         try:
-            with futures.ThreadPoolExecutor(len(self._workers)) as pool:
-                try:
-                    for cards in (self._cards, self._no_card):
-                        wait_for({pool.submit(self._serve, each, cards) for each in self._workers})
-                    wait_for({pool.submit(self._finish)})
-                except BaseException:
-                    self._stopping.set()
-                    raise
+            for cards in (self._cards, self._no_card):
+                calls = [functools.partial(self._serve, each, cards) for each in self._workers]
+                self._threads.run(calls, len(calls))
+            self._threads.run([self._finish], 1)
         finally:
             for worker in self._workers:
-                worker.child.close(at_once=self._stopping.is_set())
-            progress(None, 0)
+                worker.child.close(at_once=self._threads.stopping.is_set())
         for (_, file), seconds in sorted(self._spent.items(), key=lambda each: each[1]):
             self._durations[file] = seconds
         if self._spent:
@@ -114,16 +102,17 @@ class BodyPlanner:
         first = self._workers[0].child
         for card in cards:
             while worker.child is not first and not self._is_wanted(card):
-                if self._stopping.wait(_POLL_SECONDS / 2) or (card.queue and card.queue.is_empty()):
+                is_stopping = self._threads.stopping.wait(POLL_SECONDS / 2)
+                if is_stopping or (card.queue and card.queue.is_empty()):
                     break
             collected, queue = self._collected(worker, card)
             while True:
-                self._tick()
+                self._threads.tick()
                 cost = _FORK_SECONDS if worker.child.is_started else first.start_seconds
                 if (nodeid := queue.take(worker, max(cost, _FORK_SECONDS))) is None:
                     break
                 done = f"{len(card.judged)} of {len(collected.locations)} tests"
-                self._status = f"{done} dry-run on {card.target.label}, now {nodeid}"
+                self._threads.status = f"{done} dry-run on {card.target.label}, now {nodeid}"
                 started = time.monotonic()
                 if card in self._no_card:
                     on_cards = [
@@ -151,16 +140,15 @@ class BodyPlanner:
 
     def _collected(self, worker: BodyCases, card: CardPlan) -> tuple[Collected, BodyQueue]:
         """Return a card's tests. Children that have to collect them do so at the same time."""
-        self._tick()
+        self._threads.tick()
         if card.collected is None:
-            self._status = f"collecting on the virtual {card.target.label}"
+            self._threads.status = f"collecting on the virtual {card.target.label}"
         try:
-            collected = card.collected or worker.prober.collected(card.target, self._tick)
+            collected = card.collected or worker.prober.collected(card.target, self._threads.tick)
         except Undecidable as error:
             collected = Collected()
             if card not in self._no_card:  # there, a conftest.py may need a card
                 where = f"pytest could not collect on the virtual {card.target.label}"
-                self._stopping.set()
                 raise pytest.UsageError(f"--fitcheck-body: {where}: {error}") from None
         with card.lock:
             card.collected = card.collected or self._in_this_group(collected)
@@ -183,7 +171,7 @@ class BodyPlanner:
             other.child.close()
         for card in reversed(self._cards):  # the child is on the last
             assert card.collected is not None
-            self._status = f"judging tests on {card.target.label} after the tests before them"
+            self._threads.status = f"judging tests on {card.target.label} after those before them"
             for nodeid, judged in list(card.judged.items()):
                 record = judged.record
                 may_clash = record["cause"] == Cause.PROCESS or _CLASH.search(record["reason"])
@@ -191,7 +179,3 @@ class BodyPlanner:
                     again = worker.decide(card.target, card.collected, nodeid, reuses=False)
                     card.judged[nodeid] = again._replace(why_run=judged.why_run)
             card.judged |= worker.decide_in_order(card.target, card.collected, card.judged)
-
-    def _tick(self) -> None:
-        if self._stopping.is_set():
-            raise futures.CancelledError

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import cast
@@ -11,13 +12,17 @@ import pytest
 from ..._control.checker import Checker
 from ..._control.decide.batch_search import MAX_BATCH
 from ..._control.decide.permissions import Permissions
+from ..._control.launch.virtual_workers import MAX_KEPT
 from ..._core.decision import SKIPS, Decision, Verdict
 from ..._core.device import Device, Target
 from ..._core.errors import InvalidInput
+from ..._core.hardware import host
 from ..._core.hardware.machine import Machine
 from ..._core.protocol import Marks
 from ..._core.records import DecisionRecord
 from ..._core.result import DECLARED
+from ..._core.user_code.encoding import functions_of
+from ..._core.user_code.torch_settings import changed_settings
 from ..._core.workload import Workload, open_sizes
 from ..ci.fleet import BEST_FIRST
 from .collected_marks import limits_on_healing
@@ -25,6 +30,7 @@ from .late_patches import changed_by_setup
 from .marked_bodies import MarkedBodies
 from .marker import ParsedMarks, read_marks
 from .settings import Settings
+from .threads import Threads
 
 _WORST_FIRST = (
     Verdict.INVALID,
@@ -59,7 +65,7 @@ class ItemDecision:
 
 
 def decide_item(
-    item: pytest.Item, settings: Settings, checker: Checker, bodies: MarkedBodies
+    item: pytest.Item, settings: Settings, checker: Checker, bodies: MarkedBodies, threads: Threads
 ) -> ItemDecision | None:
     """Decide for a test on each target, and on this machine if it is to run.
 
@@ -94,7 +100,12 @@ def decide_item(
             body=body,
         )
 
-    cases = [decide(workload, target) for target in targets]
+    calls = [functools.partial(decide, workload, target) for target in targets]
+    cases = []
+    # More cards than have workers at one time would end each other's.
+    for some in (calls[start : start + MAX_KEPT] for start in range(0, len(calls), MAX_KEPT)):
+        most = _cores_for(workload, targets, checker) if len(some) > 1 else 1
+        cases += threads.run(some, most) if most > 1 else [call() for call in some]
     deciding = min(cases, key=_severity, default=None)
     if cases and settings.plan:  # a plan judges a test by its best card
         best = min(cases, key=lambda c: (BEST_FIRST.index(c.verdict), c.capacity_bytes or 0))
@@ -115,6 +126,17 @@ def decide_item(
     count = workload.gpus or 1
     devices = machine.cards_like(local.device, count)[:count]
     return ItemDecision(marks, cases, deciding, {**changes, **here.changes}, devices, sizes, here)
+
+
+def _cores_for(workload: Workload, targets: Sequence[Target], checker: Checker) -> int:
+    """Return how many targets a workload may be decided for at once.
+
+    The user's code may not bear a second run beside it, and another thread has other settings.
+    """
+    is_shared = workload.body or functions_of(workload) or any(each.local for each in targets)
+    if is_shared or workload.dataset or workload.device == "cpu" or changed_settings():
+        return 1
+    return checker.settings.threads or host.cpu_cores() or 1
 
 
 def _severity(case: Decision) -> tuple[int, int]:

@@ -7,7 +7,7 @@ import ctypes
 import functools
 import importlib.util
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -99,13 +99,13 @@ def hide_from_dynamo(function: Callable[..., object]) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
-@contextlib.contextmanager
-def one_thread() -> Iterator[None]:
-    """Keep ``at::parallel_for`` in the calling thread. ``set_num_threads`` would drop caches."""
-    count = torch.get_num_threads()
+def in_one_thread(kernel: Kernel, /, *args: object, **kwargs: object) -> object:
+    """Call a kernel with ``at::parallel_for`` in this thread. ``set_num_threads`` drops caches."""
+    if (count := torch.get_num_threads()) == 1:
+        return kernel(*args, **kwargs)
     _openmp().omp_set_num_threads(1)
     try:
-        yield
+        return kernel(*args, **kwargs)
     finally:
         _openmp().omp_set_num_threads(count)
 

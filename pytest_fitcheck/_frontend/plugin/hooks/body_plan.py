@@ -7,7 +7,6 @@ from typing import Literal
 
 import pytest
 
-from ...._control.prober import Progress
 from ...._core.decision import Verdict
 from ...._core.hardware.machine import Machine
 from ...._core.records import DecisionRecord, ReportRecord
@@ -26,8 +25,8 @@ class BodyPlanHooks:
     This process imports no test.
     """
 
-    def __init__(self, planner: BodyPlanner, machine: Machine, progress: Progress) -> None:
-        self._planner, self._machine, self._progress = planner, machine, progress
+    def __init__(self, planner: BodyPlanner, machine: Machine) -> None:
+        self._planner, self._machine = planner, machine
         self._cards = planner.cards
 
     @pytest.hookimpl(tryfirst=True)
@@ -37,7 +36,7 @@ class BodyPlanHooks:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         try:
-            self._planner.judge_all(self._progress)
+            self._planner.judge_all()
         except KeyboardInterrupt:
             self._report_all(session, interrupted=True)
             raise

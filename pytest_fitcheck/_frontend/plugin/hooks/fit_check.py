@@ -20,14 +20,17 @@ from ..marked_bodies import MarkedBodies
 from ..marker import pass_to_arguments, read_marks, variant, wide_fields
 from ..settings import Settings
 from ..state import DECISION, FIT, HALT, halt, record_in, record_of
+from ..threads import Threads
 from .neighbours import clock_stopped
 
 
 class FitCheckHooks:
     """Decides for each marked test before its setup, and then skips, fails, heals or runs it."""
 
-    def __init__(self, settings: Settings, checker: Checker, bodies: MarkedBodies) -> None:
-        self._bodies = bodies
+    def __init__(
+        self, settings: Settings, checker: Checker, bodies: MarkedBodies, threads: Threads
+    ) -> None:
+        self._bodies, self._threads = bodies, threads
         self._settings = settings
         self._checker = checker
         self._decision: ItemDecision | None = None
@@ -106,7 +109,9 @@ class FitCheckHooks:
     def _decide(self, item: pytest.Item) -> ItemDecision:
         try:
             with clock_stopped(item):
-                decision = decide_item(item, self._settings, self._checker, self._bodies)
+                decision = decide_item(
+                    item, self._settings, self._checker, self._bodies, self._threads
+                )
         except WaitExpired as error:
             halt(item, pytest.fail.Exception(f"fitcheck: {error}", pytrace=False))
         assert decision is not None
