@@ -103,10 +103,10 @@ class _Loader(SourceFileLoader):
 
     def _compile(self, source: bytes, is_users: bool) -> _Compiled:
         tree = ast.parse(source, self.path)
+        whole, top, effects, imports = digests_of(source, tree)
         lines = assertions.rewrite(tree, Path(self.path)) if is_users else []
         assertions.report_calls(tree, self.path)
         if self._config:
             rewrite_asserts(tree, source, self.path, self._config)
-        whole, top, effects, imports = digests_of(source)
         code = compile(tree, self.path, "exec", dont_inherit=True)
         return code, (whole, top, effects, imports), lines

@@ -5,6 +5,7 @@ Once a test has asked for a fact of the card, every later pass of its process de
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from .._core.device import Target
@@ -20,10 +21,12 @@ class Renewal:
 
     def __init__(self, targets: Sequence[Target]) -> None:
         self._targets, self._credit = list(targets), _FREE_SECONDS
+        self._replaced_seconds = math.inf
         self.process_starts()
 
     def process_starts(self) -> None:
         self._first_seconds, self._has_asked, self._has_values = 0.0, False, False
+        self._earlier_seconds, self._replaced_seconds = self._replaced_seconds, math.inf
 
     def pass_ends(self, target: Target, recording: Recording, seconds: float) -> None:
         asked = recording.findings.asked if recording.findings else ()
@@ -34,9 +37,13 @@ class Renewal:
         self._credit += _SHARE * seconds
 
     def take(self) -> bool:
-        """Return whether to replace the process now. Its first pass tells what that costs."""
-        is_cheap = self._first_seconds <= self._credit
-        if is_worthwhile := self._has_asked and is_cheap and not self._has_values:
-            self._credit -= self._first_seconds
-            self.process_starts()
+        """Return whether to replace the process now.
+
+        Its first pass tells what that costs, or that of the one which it replaced, since a first
+        test may be slow by itself.
+        """
+        cost = min(self._first_seconds, self._earlier_seconds)
+        if is_worthwhile := self._has_asked and cost <= self._credit and not self._has_values:
+            self._credit -= cost
+            self._replaced_seconds, self._has_asked = self._first_seconds, False
         return is_worthwhile

@@ -123,5 +123,10 @@ def are_small(layouts: list[Layout]) -> bool:
 
 def assume(tensor: torch.Tensor, value: float) -> None:
     """Give a value to each element of a small tensor that has none."""
-    element = torch.tensor(value, device="cpu").to(tensor.dtype)
+    element = _element(value, tensor.dtype)
     runtime.assume(tensor.data_ptr(), span(tensor), element.data_ptr(), element.itemsize)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _element(value: float, dtype: torch.dtype) -> torch.Tensor:
+    return torch.tensor(value, device="cpu").to(dtype)

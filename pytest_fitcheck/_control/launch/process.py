@@ -136,8 +136,8 @@ class Process:
 
     def _send(self, envelope: Envelope) -> None:
         asked = getattr(envelope.message, "question", envelope.message)
-        how = getattr(asked, "how", "")
-        _LOG.debug("child %d is asked: %s %s", self.pid, type(asked).__name__, how)
+        test, how = getattr(getattr(asked, "subject", 0), "nodeid", ""), getattr(asked, "how", "")
+        _LOG.debug("child %d is asked: %s %s %s", self.pid, type(asked).__name__, test, how)
         assert self._process.stdin is not None
         with contextlib.suppress(OSError):  # it has died, which the wait for its reply reports
             self._process.stdin.write(encode(envelope) + b"\n")

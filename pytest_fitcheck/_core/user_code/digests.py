@@ -36,17 +36,19 @@ def hashed(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def digests_of(source: bytes) -> Digests:
-    """Return a module's digests. Raise what ``ast.parse`` raises."""
-    tree = ast.parse(source)
+def digests_of(source: bytes, tree: ast.Module | None = None) -> Digests:
+    """Return a module's digests, and leave its ``tree`` as it is. Raise what ``ast.parse`` does."""
+    tree = tree or ast.parse(source)
     statements = statements_in(tree)
     imports = {name for node in statements for name in _imported_by(node)}
     imports |= {ANY_MODULE} if _DYNAMIC_IMPORT.search(source) else set()
     effects = "".join(map(ast.dump, _effects(tree)))
-    for node in statements:
-        if isinstance(node, _FUNCTIONS):
-            node.body = node.body[:1] if ast.get_docstring(node) else []
+    bodies = {node: node.body for node in statements if isinstance(node, _FUNCTIONS)}
+    for node in bodies:
+        node.body = node.body[:1] if ast.get_docstring(node, clean=False) else []
     top = hashed(ast.dump(tree).encode())
+    for node, body in bodies.items():
+        node.body = body
     return Digests(
         hashed(source), top, effects and hashed(effects.encode()), tuple(sorted(imports))
     )
