@@ -74,7 +74,7 @@ def run(pytester, monkeypatch):
 
     class Borrowed:
         on = staticmethod(_api._shared_virtual_workers().on)
-        ask = staticmethod(_api._shared_worker().ask)
+        ask, turn = staticmethod(_api._shared_worker().ask), _api._shared_worker().turn
 
         def close(self):
             pass

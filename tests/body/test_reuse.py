@@ -235,6 +235,19 @@ def test_a_fact_counts_only_for_the_tests_that_it_can_reach(tmp_path):
     assert all(case["cached"] for case in again.report["cases"])
 
 
+@pytest.mark.slow
+def test_a_slow_first_test_does_not_stop_the_renewal_of_processes(tmp_path):
+    (tmp_path / "test_it.py").write_text("""
+import time, torch
+def test_asks(): torch.cuda.get_device_name()
+def test_slow():
+    if torch.cuda.get_device_name().endswith("T4"): time.sleep(13)
+def test_after(): pass
+""")
+    plan = plan_in(tmp_path, "--fitcheck-target=t4,l4", "-v", "-n1")
+    assert set(re.findall(r"::test_(\S+) ran on l4", plan.text)) == {"asks", "slow"}
+
+
 def test_a_fact_that_a_decorator_keeps_counts_for_every_test(tmp_path):
     (tmp_path / "asks.py").write_text(ASKING["asks.py"])
     (tmp_path / "test_it.py").write_text(KEPT)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import posix
+from support import posix, virtual_gpu
 
 
 @posix
@@ -68,6 +68,39 @@ def test_it(): pass
     process.wait(60)
     _, alive = psutil.wait_procs(children, timeout=5)
     assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+
+
+@virtual_gpu
+def test_an_interruption_ends_the_workers_of_all_targets(pytester, llama_8b):
+    mark = f"{llama_8b!r}, mode='generate', precision='nf4', seq_len=8, new_tokens=5000"
+    pytester.makepyfile(f"import pytest\n@pytest.mark.fits({mark})\ndef test_it(): pass")
+    options = ["--fitcheck-plan", "--fitcheck-target=t4,l4,a100-80gb", "--fitcheck-probe=virtual"]
+    process = subprocess.Popen(
+        [sys.executable, "-m", "pytest", *options],
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    with process:
+        assert any(b"s so far" in line for line in process.stdout)
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == pytest.ExitCode.INTERRUPTED
+    assert children
+    assert not any(child.is_running() for child in children)
+
+
+def test_targets_side_by_side_get_the_cases_that_they_get_one_by_one(run, llama_8b, monkeypatch):
+    mark = f"{llama_8b!r}, lora=8, precision='fp16', batch_size=2, seq_len=1024"
+    source = f"import pytest\n@pytest.mark.fits({mark})\ndef test_it(fit): pass"
+    targets = ["t4", "l4", "a100-40gb", "a100-80gb"]
+    options = ["--fitcheck-plan", f"--fitcheck-target={','.join(targets)}", "-pno:cacheprovider"]
+    found = []
+    for cores in (1, 4):
+        monkeypatch.setattr("pytest_fitcheck._core.hardware.host.cpu_cores", lambda n=cores: n)
+        found.append(run(*options, "--fitcheck-probe=simulate", source=source).cases)
+    assert [case["target"] for case in found[1]] == targets
+    assert [case["verdict"] for case in found[1]] == ["too_big", "healed", "fits", "fits"]
+    assert found[0] == found[1]
 
 
 def test_a_slow_dry_run_shows_progress(run, monkeypatch, tiny):
