@@ -2,7 +2,8 @@
 
     python benchmarks/small_step.py
 
-The two take turns, each in a process of its own with one thread, and the least times count.
+They take turns, each in a process of its own with one thread, and the least times count. By default
+``run`` also follows what holds each allocation, as a body's dry run does. With --plain it does not.
 """
 
 import os
@@ -34,17 +35,19 @@ def step_seconds(device, width=64, tokens=32):
 
 
 def main():
-    virtually = [sys.executable, "-m", "pytest_fitcheck", "run", "--plain", "--target", "l4", "--"]
-    least = {}  # by device, for each shape
+    virtually = [sys.executable, "-m", "pytest_fitcheck", "run", "--target", "l4"]
+    ways = {"cpu": [], "default": [*virtually, "--"], "--plain": [*virtually, "--plain", "--"]}
+    least = {}  # by way, for each shape
     for _ in range(ROUNDS):
-        for device, start in [("cpu", []), ("cuda", virtually)]:
-            command = [*start, sys.executable, __file__, device]
+        for way, start in ways.items():
+            command = [*start, sys.executable, __file__, "cuda" if start else "cpu"]
             environ = os.environ | {"OMP_NUM_THREADS": "1"}
             done = subprocess.run(command, env=environ, capture_output=True, check=True)
             times = list(map(float, done.stdout.split()))
-            least[device] = list(map(min, times, least.get(device, times)))
-    for shape, real, virtual in zip(SHAPES, least["cpu"], least["cuda"], strict=True):
-        print(f"{shape}: CPU {real * 1000:.1f} ms, virtual GPU {virtual / real:.2f} times as long")
+            least[way] = list(map(min, times, least.get(way, times)))
+    for shape, real, default, plain in zip(SHAPES, *least.values(), strict=True):
+        ratios = f"{default / real:.2f} times as long, and {plain / real:.2f} with --plain"
+        print(f"{shape}: CPU {real * 1000:.1f} ms, virtual GPU {ratios}")
 
 
 if __name__ == "__main__":
