@@ -409,8 +409,7 @@ def test_a_collective_of_one_rank_keeps_its_values(tmp_path):
 def test_the_private_interfaces_that_need_a_card():
     assert 80 in compat.built_capabilities()
     threads = torch.get_num_threads()
-    with compat.one_thread():
-        assert torch.get_num_threads() == 1
+    assert compat.in_one_thread(torch.get_num_threads) == 1
     assert torch.get_num_threads() == threads
     calls = []
 
