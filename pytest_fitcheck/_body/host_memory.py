@@ -149,8 +149,8 @@ class _HostKernel:
         return None if self._info.returns_nothing else result
 
     def _launch(self, keys: object, kwargs: Mapping[str, object], args: Sequence[object]) -> object:
-        # This holds the GIL, which another thread's operator would need.
         args = with_tensors(args, self._positions)
+        # This holds the GIL, which another thread's operator would need.
         return compat.in_one_thread(self._kernel, keys, *args, **kwargs)
 
     def _allocate(

@@ -90,6 +90,7 @@ def test_the_error_of_a_rank_fails_whether_or_not_another_waits_for_it(plan, bod
     case = plan(f"def test_it(tmp_path): {body}").case
     assert case["verdict"] == "fails", case["reason"]
     assert f"rank 1 raised {words}" in case["reason"]
+    assert ", at rank.py:13" in case["reason"]
 
 
 def test_a_rank_that_hangs_is_named(plan):
